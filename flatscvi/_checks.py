@@ -1,0 +1,114 @@
+"""Checks of users' arguments, each with an error that names the cause and the cure."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import psutil
+from anndata import AnnData
+from scipy import sparse
+
+
+def some(values: Iterable[Any], limit: int = 8) -> str:
+    """List the first few values for a message."""
+    shown = [repr(v.item() if isinstance(v, np.generic) else v) for v in values]
+    return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" if len(shown) > limit else "")
+
+
+def obs_column(adata: AnnData, key: str) -> pd.Series:
+    """Return ``adata.obs[key]``, or say which columns there are."""
+    if key not in adata.obs:
+        columns = [c for c in adata.obs if not str(c).startswith("_scvi")]
+        raise KeyError(f"adata.obs has no column {key!r}. Its columns are: {some(columns, 30)}.")
+    return adata.obs[key]
+
+
+def one_of(name: str, value: Any, options: Sequence[Any], why: str = "") -> None:
+    """Refuse a value that is not among the options."""
+    if value not in options:
+        raise ValueError(f"`{name}` must be one of {some(options, 30)}, not {value!r}. {why}".strip())
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """Return a whole number that is at least ``minimum``."""
+    if not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    """Return a finite number that is at least zero."""
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+        raise ValueError(f"`{name}` must be a finite number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def points(values: Any, n_dims: int | None = None, name: str = "z") -> np.ndarray:
+    """Return points as a finite float64 array, cells × dimensions. A single point becomes one row."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+    array = np.atleast_2d(np.asarray(values.toarray() if sparse.issparse(values) else values, dtype=np.float64))
+    if array.ndim != 2 or (n_dims is not None and array.shape[1] != n_dims):
+        raise ValueError(f"`{name}` must have shape (cells, {n_dims or 'dimensions'}), not {np.shape(values)}.")
+    bad = np.flatnonzero(~np.isfinite(array).all(axis=1))
+    if len(bad):
+        raise ValueError(f"`{name}` holds NaN or infinite values in {len(bad):,} rows ({some(bad)}). Drop those cells.")
+    return array
+
+
+def positions(selection: Any, names: pd.Index, what: str = "cells") -> np.ndarray:
+    """Turn positions, a mask or names into positions, in the order given. ``None`` selects everything."""
+    if selection is None:
+        return np.arange(len(names))
+    if isinstance(selection, pd.Series) and selection.dtype == bool and not selection.index.equals(names):
+        by_name = selection.index.is_unique and names.isin(selection.index).all()
+        selection = selection.loc[names] if by_name else selection
+    chosen = np.atleast_1d(np.asarray(selection))
+    if chosen.dtype == bool:
+        if len(chosen) != len(names):
+            raise ValueError(f"The mask has {len(chosen):,} entries, but there are {len(names):,} {what}.")
+        chosen = np.flatnonzero(chosen)
+    if not len(chosen):
+        raise ValueError(f"No {what} were selected.")
+    if chosen.dtype.kind in "iu":
+        if chosen.min() < -len(names) or chosen.max() >= len(names):
+            raise ValueError(f"Positions run from {chosen.min()} to {chosen.max()}, but there are {len(names)} {what}.")
+        return chosen % len(names)
+    found, missing = names.get_indexer_non_unique(pd.Index(chosen))
+    if len(missing):
+        raise KeyError(f"These {what} are not in the data: {some(chosen[missing])}.")
+    return found
+
+
+def fits_in_memory(shape: Sequence[int], bytes_each: int, way_out: str) -> None:
+    """Refuse a result that would take more than three quarters of this machine's memory."""
+    needed, total = float(np.prod(shape, dtype=float)) * bytes_each, psutil.virtual_memory().total
+    if needed > 0.75 * total:
+        size = " × ".join(f"{n:,}" for n in shape)
+        raise ValueError(
+            f"A result of {size} values needs {needed / 1e9:,.0f} GB of memory, and this machine has "
+            f"{total / 1e9:,.0f} GB. {way_out}"
+        )
+
+
+def unconfounded(batches: Any, times: np.ndarray, name: str) -> None:
+    """Refuse batches that each belong to one time point, and warn if no batch spans some interval."""
+    spans = pd.Series(times).groupby(pd.factorize(np.asarray(batches))[0]).agg(["min", "max"])
+    if len(spans) < 2:
+        return
+    if (spans["min"] == spans["max"]).all():
+        raise ValueError(
+            f"Each of the {len(spans)} batches in {name} belongs to one time point, so batch correction would erase "
+            "the development being studied. Set the data up without that key, or override with "
+            "`allow_confounded_batches=True`."
+        )
+    unbridged = [t for t in np.unique(times)[:-1] if not ((spans["min"] <= t) & (spans["max"] > t)).any()]
+    if unbridged:
+        warnings.warn(
+            f"No batch in {name} spans the interval after time {some(unbridged)}, so batch correction may erase "
+            "the change over it.",
+            stacklevel=3,
+        )

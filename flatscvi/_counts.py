@@ -1,0 +1,158 @@
+"""Reading count matrices in chunks, however they are stored, and telling counts from what is not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.abc import CSCDataset
+from scipy import sparse
+
+CHUNK_ENTRIES = 8_000_000  # cells × genes in one chunk of a full pass
+LARGEST_LOG = 20.0  # log2(1 + a million): no logged value is larger
+
+
+def count_matrix(adata: AnnData, layer: str | None = None) -> Any:
+    """Return ``X`` or a layer, in a form whose rows are cheap to read."""
+    if layer is not None and layer not in adata.layers:
+        raise KeyError(f"adata.layers has no {layer!r}. Its layers are: {[k for k in adata.layers if k]}.")
+    matrix = adata.X if layer is None else adata.layers[layer]
+    if matrix is None:
+        raise ValueError(f"`adata.X` is empty. {_where_counts_are(adata, layer)}")
+    return by_rows(matrix)
+
+
+def by_rows(matrix: Any) -> Any:
+    """Convert a matrix that is stored by columns, since each of its rows is spread over all of it."""
+    if isinstance(matrix, CSCDataset):
+        matrix = matrix.to_memory()
+    if isinstance(matrix, pd.DataFrame):
+        return matrix.to_numpy()
+    return matrix.tocsr() if sparse.issparse(matrix) else matrix
+
+
+def _canonical(block: Any) -> sparse.csr_matrix:
+    block = sparse.csr_matrix(block.astype(np.float32) if sparse.issparse(block) else np.asarray(block, np.float32))
+    block.sum_duplicates()
+    block.eliminate_zeros()
+    return block
+
+
+def chunks(matrix: Any) -> Iterator[tuple[slice, sparse.csr_matrix]]:
+    """Yield consecutive rows as float32 CSR, with their place in the matrix."""
+    step = max(1, CHUNK_ENTRIES // max(1, matrix.shape[1]))
+    for start in range(0, matrix.shape[0], step):
+        rows = slice(start, min(start + step, matrix.shape[0]))
+        yield rows, _canonical(matrix[rows])
+
+
+def read_rows(matrix: Any, rows: np.ndarray) -> sparse.csr_matrix:
+    """Return rows as float32 CSR, in the order asked for, whether the matrix is in memory or on disk."""
+    if sparse.issparse(matrix):
+        return _canonical(matrix[rows])
+    wanted, order = np.unique(rows, return_inverse=True)
+    # Disks are read in runs: a new one starts after a long gap, and before a chunk would be exceeded.
+    step = max(1, CHUNK_ENTRIES // matrix.shape[1])
+    runs = np.split(wanted, np.flatnonzero((np.diff(wanted) > 64) | (np.diff(wanted // step) > 0)) + 1)
+    blocks = [_canonical(matrix[int(run[0]) : int(run[-1]) + 1][run - run[0]]) for run in runs]
+    return sparse.vstack(blocks, format="csr")[order]
+
+
+def row_sums(block: sparse.csr_matrix) -> np.ndarray:
+    """Return each cell's total, in float64."""
+    return block @ np.ones(block.shape[1])
+
+
+def normalised(block: sparse.csr_matrix, total: float) -> sparse.csr_matrix:
+    """Return the counts scaled to the same total in every cell."""
+    factors = np.repeat(total / np.maximum(row_sums(block), 1e-30), np.diff(block.indptr))
+    return sparse.csr_matrix(((block.data * factors).astype(np.float32), block.indices, block.indptr), block.shape)
+
+
+def check_counts(adata: AnnData, layer: str | None = None) -> None:
+    """Read the whole matrix once, and raise unless it holds raw or ambient-corrected counts in every cell."""
+    if 0 in adata.shape:
+        raise ValueError(f"The data has {adata.n_obs} cells and {adata.n_vars} genes.")
+    where = "`adata.X`" if layer is None else f"`adata.layers[{layer!r}]`"
+    fault, empty = _diagnose(count_matrix(adata, layer), adata.obs_names)
+    if fault:
+        raise ValueError(f"{where} {fault}. The model needs raw counts. {_where_counts_are(adata, layer)}")
+    if len(empty):
+        raise ValueError(
+            f"{where} has no counts in {_cells(empty)}. Drop them with `sc.pp.filter_cells(adata, min_counts=1)`."
+        )
+
+
+def _cells(names: pd.Index) -> str:
+    shown = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
+    return f"{len(names):,} cell{'s' * (len(names) != 1)} ({shown})"
+
+
+def _diagnose(matrix: Any, names: pd.Index) -> tuple[str, pd.Index]:
+    """Return why a matrix is not counts (empty if it is), and its cells without counts."""
+    not_finite, negative, fractional = np.zeros((3, len(names)), dtype=bool)
+    totals, unlogged_totals, steps = np.zeros((3, len(names)))
+    largest = 0.0
+    for rows, block in chunks(matrix):
+        values = block.data
+        totals[rows] = row_sums(block)
+        not_finite[rows] = ~np.isfinite(totals[rows])
+        largest = max(largest, float(values.max(initial=0)))
+        if values.min(initial=0) < 0 or (values != np.rint(values)).any():
+            negative[rows] = _per_row(block, values < 0) > 0
+            fractional[rows] = _per_row(block, values != np.rint(values)) > 0
+            unlogged_totals[rows] = _per_row(block, np.expm1(np.minimum(values, LARGEST_LOG)))
+            steps[rows] = _count_steps(block)
+
+    fault, which = "", _cells(names[fractional])
+    if not_finite.any():
+        fault = f"holds NaN or infinite values in {_cells(names[not_finite])}"
+    elif negative.any():
+        fault = f"holds negative values in {_cells(names[negative])}, which looks scaled or z-scored"
+    elif fractional.mean() > 0.1:
+        steps = steps[fractional]
+        if _near_equal(totals[fractional]):
+            fault = f"sums to {np.median(totals[fractional]):,.6g} in {which}, which looks depth-normalised"
+        elif largest < LARGEST_LOG or _near_equal(unlogged_totals[fractional]):
+            fault = f"holds non-integer values up to {largest:.3g} in {which}, which looks log-normalised"
+        # Removing ambient RNA shrinks a cell's counts a little. Normalising inflates some cells, or shrinks all a lot.
+        elif (steps > 0).mean() > 0.5 and ((steps > 1.001).mean() > 0.1 or np.median(steps[steps > 0]) < 0.5):
+            fault = f"holds counts times a factor per cell in {which}, which looks depth-normalised"
+    return fault, names[totals == 0]
+
+
+def _per_row(block: sparse.csr_matrix, values: np.ndarray) -> np.ndarray:
+    return row_sums(sparse.csr_matrix((values, block.indices, block.indptr), shape=block.shape))
+
+
+def _near_equal(totals: np.ndarray) -> bool:
+    low, high = np.percentile(totals, [10, 90])
+    return len(totals) >= 5 and bool(high - low < 0.01 * high)
+
+
+def _count_steps(block: sparse.csr_matrix) -> np.ndarray:
+    """Return each row's smallest value if the others are whole multiples of it, as in rescaled counts, and else 0."""
+    sizes = np.diff(block.indptr)
+    smallest = np.zeros(len(sizes))
+    smallest[sizes > 0] = np.minimum.reduceat(block.data, block.indptr[:-1][sizes > 0])
+    with np.errstate(all="ignore"):
+        multiples = block.data / np.repeat(smallest, sizes)
+        off = _per_row(block, np.abs(multiples - np.rint(multiples)) > 0.02)
+    return np.where(off <= 0.05 * sizes, smallest, 0)
+
+
+def _where_counts_are(adata: AnnData, layer: str | None) -> str:
+    places = [
+        (adata.layers[key], f"`adata.layers[{key!r}]` looks like them: pass `layer={key!r}`.")
+        for key in adata.layers
+        if key not in (None, layer)
+    ]
+    if layer is not None and adata.X is not None:
+        places.append((adata.X, "`adata.X` looks like them: leave `layer` out."))
+    if adata.raw is not None:
+        places.append((adata.raw.X, "`adata.raw` looks like them: use `adata.raw.to_adata()`."))
+    head = min(adata.n_obs, 1000)
+    found = [advice for matrix, advice in places if not _diagnose(by_rows(matrix)[:head], adata.obs_names[:head])[0]]
+    found.sort(key=lambda advice: "count" not in advice)
+    return found[0] if found else "No layer and no `adata.raw` looks like them: go back to the unnormalised matrix."

@@ -1,0 +1,21 @@
+"""Every AnnData key that the package writes or expects."""
+
+LATENT = "X_flatscvi"  # obsm: posterior means in flat coordinates
+VELOCITY = "velocity_flatscvi"  # obsm: latent units per unit of time
+FATES = "fate_probabilities"  # obsm
+GROWTH_PRIOR = "growth_prior"  # obs: log growth per unit of time
+GROWTH_RATE = "growth_rate"  # obs: the same, fitted
+TIME = "time_flatscvi"  # obs: the time label read as a number
+
+# Predicted cells
+MEAN = "mean"  # layers
+PREDICTED_TIME = "time"  # obs
+SOURCE_CELL = "source_cell"  # obs
+SOURCE_TIME = "source_time"  # obs
+
+# Written by scvi-tools' set-up
+SCVI_BATCH = "_scvi_batch"  # obs
+SCVI_COVARIATES = "_scvi_extra_categorical_covs"  # obsm
+
+# A child of scvi-tools' logger, so that `scvi.settings.verbosity` governs our messages too.
+LOGGER = "scvi.flatscvi"

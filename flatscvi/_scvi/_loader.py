@@ -1,0 +1,99 @@
+"""Mini-batches for training: sparse, read from disk in runs, and sent to the device many at a time."""
+
+from collections.abc import Iterator
+from math import ceil
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scvi import REGISTRY_KEYS
+from scvi.data import AnnDataManager
+from torch import Tensor
+
+from flatscvi._counts import by_rows, read_rows, row_sums
+
+BUFFER_VALUES = 2**24  # non-zero counts on the device at once: 128 MiB with their genes
+RUNS_PER_BUFFER = 512  # a buffer is this many runs of neighbouring cells, so that sorted files still mix well
+_COVARIATES = {
+    REGISTRY_KEYS.BATCH_KEY: torch.int64,
+    REGISTRY_KEYS.LABELS_KEY: torch.int64,
+    REGISTRY_KEYS.CAT_COVS_KEY: torch.int64,
+    REGISTRY_KEYS.CONT_COVS_KEY: torch.float32,
+}
+
+
+class SparseBatch(NamedTuple):
+    """A mini-batch as its non-zero counts."""
+
+    cells: Tensor  # the row of each count
+    genes: Tensor  # its column
+    counts: Tensor
+    library_size: Tensor  # cells × 1
+    covariates: dict[str, Tensor]  # by registry key, each cells × columns
+
+    def dense(self, values: Tensor, n_genes: int) -> Tensor:
+        """Return cells × genes, with ``values`` in the places of the counts."""
+        flat = values.new_zeros(len(self.library_size) * n_genes)
+        return flat.scatter_(0, self.cells * n_genes + self.genes, values).view(-1, n_genes)
+
+
+def read_covariates(manager: AnnDataManager) -> dict[str, Tensor]:
+    """Return every cell's batch, label and covariates."""
+    return {
+        key: torch.tensor(np.array(manager.get_from_registry(key), dtype=np.float64), dtype=dtype)
+        for key, dtype in _COVARIATES.items()
+        if key in manager.data_registry
+    }
+
+
+class CellLoader:
+    """Serves the given cells in mini-batches of near-equal size, so that none is a lone cell."""
+
+    def __init__(self, manager: AnnDataManager, cells: np.ndarray, batch_size: int) -> None:
+        self.cells, self.batch_size = np.sort(cells), batch_size
+        self._matrix = by_rows(manager.get_from_registry(REGISTRY_KEYS.X_KEY))
+        self._covariates = read_covariates(manager)
+        probe = read_rows(self._matrix, self.cells[:: ceil(len(cells) / 64)])
+        self._buffer_cells = max(batch_size, BUFFER_VALUES * probe.shape[0] // max(1, probe.nnz))
+        self._whole = read_rows(self._matrix, self.cells) if len(cells) <= self._buffer_cells else None
+
+    def n_batches(self, world_size: int = 1) -> int:
+        """Return the number of mini-batches in one process's pass."""
+        n_cells = len(self.cells) // world_size
+        return max(1, min(ceil(n_cells / self.batch_size), n_cells // 2))
+
+    def batches(self, rng: np.random.Generator, device: Any, rank: int = 0, world_size: int = 1) -> Iterator[SparseBatch]:
+        """Yield this process's share of one shuffled pass. Every process must give the same ``rng``."""
+        run = 1 if self._whole is not None else ceil(self._buffer_cells / RUNS_PER_BUFFER)
+        order = (rng.permutation(ceil(len(self.cells) / run))[:, None] * run + np.arange(run)).ravel()
+        share = np.array_split(order[order < len(self.cells)], world_size)[rank]
+        edges = np.linspace(0, len(share), self.n_batches(world_size) + 1).round().astype(int)
+        n_buffers = min(len(edges) - 1, ceil(len(share) / self._buffer_cells))
+        for numbers in np.array_split(np.arange(len(edges) - 1), n_buffers):
+            bounds = edges[numbers[0] : numbers[-1] + 2]
+            yield from self._serve(rng.permutation(share[bounds[0] : bounds[-1]]), bounds - bounds[0], device)
+
+    def sample(self, device: Any, n_cells: int = 20_000) -> SparseBatch:
+        """Return all the cells as one batch, or an evenly spread sample of them."""
+        n_cells, run = min(n_cells, self._buffer_cells), 16  # short runs are much cheaper to read from disk than rows
+        chosen = np.arange(len(self.cells))
+        chosen = chosen[chosen // run % ceil(len(chosen) / n_cells) == 0]
+        return next(self._serve(chosen, np.array([0, len(chosen)]), device))
+
+    def _serve(self, chosen: np.ndarray, bounds: np.ndarray, device: Any) -> Iterator[SparseBatch]:
+        rows = self.cells[chosen]
+        block = read_rows(self._matrix, rows) if self._whole is None else self._whole[chosen]
+        genes, counts, sizes, library_size = (
+            torch.from_numpy(array).to(device)
+            for array in (block.indices, block.data, np.diff(block.indptr), row_sums(block).astype(np.float32))
+        )
+        covariates = {key: values[rows].to(device) for key, values in self._covariates.items()}
+        for start, stop in zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True):
+            first, last = int(block.indptr[start]), int(block.indptr[stop])
+            yield SparseBatch(
+                torch.repeat_interleave(sizes[start:stop].long(), output_size=last - first),
+                genes[first:last].long(),
+                counts[first:last],
+                library_size[start:stop, None],
+                {key: values[start:stop] for key, values in covariates.items()},
+            )

@@ -1,0 +1,20 @@
+"""Optimisation of the geodesic autoencoder."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
+from flatscvi.baselines._module import GeodesicAEModule
+
+
+class GeodesicTrainingPlan(CellPlan):
+    """Minimises the reconstruction error plus the geodesic loss."""
+
+    def __init__(self, module: GeodesicAEModule, cells: CellLoader, *, lr: float = 3e-3, **kwargs: Any) -> None:
+        super().__init__(module, cells, lr=lr, **kwargs)
+
+    def objective(self, batch: SparseBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss and its terms."""
+        terms = self.module.loss(batch.dense(batch.counts, self.module.encoder[0].in_features))
+        return terms["reconstruction_loss"] + terms["geodesic_loss"], terms

@@ -1,0 +1,92 @@
+"""A fold: the data with one time point left out, and the populations on which it is scored."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from flatscvi import _keys
+from flatscvi._counts import chunks, read_rows
+from flatscvi.flow import Cells, Design
+from flatscvi.pp import variable_genes
+
+logger = logging.getLogger(_keys.LOGGER)
+
+MIN_CELLS = 12  # in a population that is scored: coverage looks at 10 neighbours
+RANKING_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class Target:
+    """One arm and group at the left-out time, with its neighbours. Rows are positions in the fold's cells."""
+
+    name: str
+    condition: Any
+    group: Any
+    held: np.ndarray
+    earlier: np.ndarray
+    later: np.ndarray
+    training: np.ndarray
+    start: float
+    fraction: float  # of the way from the earlier time point to the later
+
+
+class Fold:
+    """The counts and annotations with which one time is predicted.
+
+    Parameters
+    ----------
+    matrix, obs, cells
+        The counts, the columns that the models need, and their reading.
+    time
+        The time to leave out.
+    n_top_genes
+        Genes to keep.
+    strict
+        Whether the left-out cells are hidden from the choice of genes and the representation too.
+    """
+
+    def __init__(self, matrix: Any, obs: pd.DataFrame, cells: Cells, time: float, n_top_genes: int, strict: bool) -> None:
+        self.time, self.strict = time, strict
+        seen = np.flatnonzero((cells.time != time) | (not strict))
+        ranked = np.sort(np.random.default_rng(0).permutation(seen)[:RANKING_CELLS])
+        genes = variable_genes(read_rows(matrix, ranked), n_top_genes)
+        counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
+        keep = np.diff(counts.indptr) > 0
+        if not keep.all():
+            logger.warning(f"Dropped {(~keep).sum():,} cells with no counts in the genes chosen for time {time:g}.")
+        self.counts, self.cells = counts[keep], cells.subset(keep)
+        self.obs = obs[keep].set_axis(np.flatnonzero(keep).astype(str))
+        self.training = np.flatnonzero(self.cells.time != time)
+        self.seen = self.training if strict else np.arange(keep.sum())
+        self.targets = targets(self.cells, time)
+
+    def as_anndata(self, rows: np.ndarray) -> AnnData:
+        """Return cells as an AnnData that has no trace of the others, not even in its categories."""
+        obs = self.obs.iloc[rows].copy()
+        for key in obs.select_dtypes("category"):
+            obs[key] = obs[key].cat.remove_unused_categories()
+        return AnnData(self.counts[rows], obs=obs)
+
+
+def targets(cells: Cells, time: float) -> list[Target]:
+    """Return each arm and group that has enough cells at ``time`` and at the time points on both sides."""
+    training = np.flatnonzero(cells.time != time)
+    design, found = Design(cells.subset(training)), []
+    for condition, course in Design(cells).courses.items():
+        if time not in course.times[1:-1] or condition not in design.courses:
+            continue
+        k = course.knot(time)
+        start, end = course.times[k - 1], course.times[k + 1]
+        for group in sorted(set(cells.group[course.populations[k]]), key=str):
+            of_group = [rows[cells.group[rows] == group] for rows in course.populations]
+            earlier, held, later = of_group[k - 1 : k + 2]
+            if min(len(earlier), len(held), len(later)) >= MIN_CELLS:
+                name = " / ".join(str(label) for label in (condition, group) if label is not None) or "all"
+                rest = np.concatenate(of_group[:k] + of_group[k + 1 :])
+                found.append(Target(name, condition, group, held, earlier, later, rest, start, (time - start) / (end - start)))
+    return found

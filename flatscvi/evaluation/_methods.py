@@ -1,0 +1,97 @@
+"""Predictions of a representation and a flow, trained on one fold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import scvi
+from anndata import AnnData
+
+from flatscvi import _keys
+from flatscvi._checks import one_of
+from flatscvi._scvi import release
+from flatscvi.baselines import GeodesicAE
+from flatscvi.evaluation._baselines import BASELINES
+from flatscvi.evaluation._folds import Fold, Target
+from flatscvi.evaluation._scorer import N_CELLS, Prediction
+from flatscvi.flow import LatentFlowModel
+from flatscvi.vae import FlatSCVI
+
+_MODELS: dict[str, dict] = {"flat": {}, "nbvae": {"vae": {"flatness_weight": 0}}, "geodesic_ae": {"model": "geodesic_ae"}}
+METHODS = (*_MODELS, *BASELINES)
+SETTINGS = ("model", "vae", "vae_train", "flow", "flow_train")
+
+
+def read_methods(methods: Sequence[str | Mapping[str, Mapping]] | Mapping[str, Mapping]) -> dict[str, dict | None]:
+    """Return each method's settings by name: None for one that needs no model."""
+    found: dict[str, dict | None] = {}
+    for entry in [methods] if isinstance(methods, str | Mapping) else methods:
+        if isinstance(entry, str):
+            one_of("methods", entry, METHODS, "Give your own settings as {'name': {'vae': {...}, 'flow': {...}}}.")
+            found[entry] = _MODELS.get(entry)
+            continue
+        for name, settings in entry.items():
+            for key in settings:
+                one_of(f"methods[{name!r}]", key, SETTINGS)
+            one_of("model", settings.get("model", "flat"), ["flat", "geodesic_ae"])
+            found[name] = _MODELS.get(name, {}) | dict(settings)
+    if not found:
+        raise ValueError("`methods` is empty.")
+    return found
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    before, scvi.settings.seed = scvi.settings.seed, seed
+    try:
+        yield
+    finally:
+        scvi.settings.seed = before
+
+
+class Trainer:
+    """Trains the models of one fold and seed. Methods that differ only in their flow share a representation."""
+
+    def __init__(self, fold: Fold, seed: int, vae_keys: dict, flow_keys: dict, train_kwargs: dict) -> None:
+        self.fold, self.seed = fold, seed
+        self._vae_keys, self._flow_keys, self._train_kwargs = vae_keys, flow_keys, train_kwargs
+        self._representations: dict[str, tuple[Any, np.ndarray]] = {}
+
+    def representation(self, settings: dict) -> tuple[Any, np.ndarray]:
+        """Return the trained model, and its embedding of all the fold's cells."""
+        key = repr([settings.get(name) for name in ("model", "vae", "vae_train")])
+        if key not in self._representations:
+            fold, is_flat = self.fold, settings.get("model", "flat") == "flat"
+            cls, adata = FlatSCVI if is_flat else GeodesicAE, fold.as_anndata(fold.seen)
+            with _seeded(self.seed):
+                cls.setup_anndata(adata, **self._vae_keys if is_flat else {})
+                model = cls(adata, **settings.get("vae", {}))
+                model.train(**self._train_kwargs | settings.get("vae_train", {}))
+            release(model)
+            embedding = model.encode(fold.counts)  # left-out cells may be of batches that the model doesn't know
+            embedding[fold.seen] = model.get_latent_representation()
+            self._representations[key] = model, embedding
+        return self._representations[key]
+
+    def predict(self, settings: dict) -> dict[str, Prediction]:
+        """Train both models, and return their prediction for each target."""
+        fold, (model, embedding) = self.fold, self.representation(settings)
+        adata = AnnData(obs=fold.obs.iloc[fold.training].copy(), obsm={_keys.LATENT: embedding[fold.training]})
+        with _seeded(self.seed):
+            LatentFlowModel.setup_anndata(adata, _keys.TIME, **self._flow_keys)
+            flow = LatentFlowModel(adata, **settings.get("flow", {}))
+            flow.train(**self._train_kwargs | settings.get("flow_train", {}))
+        release(flow)
+        return {target.name: self._predict(model, embedding, flow, target) for target in fold.targets}
+
+    def _predict(self, model: Any, embedding: np.ndarray, flow: LatentFlowModel, target: Target) -> Prediction:
+        fold = self.fold
+        start = None if fold.strict else target.start
+        z, sources = flow.sample(fold.time, N_CELLS, target.condition, target.group, start, self.seed, True)
+        like = np.searchsorted(fold.seen, fold.training[sources])  # real cells come in batches, so predicted ones do
+
+        def counts(depth: float, rng: np.random.Generator) -> np.ndarray:
+            return model.decode(z.astype(np.float32), depth, sample_counts=True, seed=rng, covariates_of=like)
+
+        return Prediction(counts, z, embedding)

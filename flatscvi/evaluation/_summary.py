@@ -1,0 +1,86 @@
+"""What held-out scores amount to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from flatscvi.evaluation._holdout import NOISE_FLOOR
+
+MARGIN = 0.05  # a smaller relative difference is called level, however steady it is over seeds
+_REFERENCES = ("mixture", "previous", "pca_ot", NOISE_FLOOR)
+
+
+@dataclass(frozen=True)
+class HoldoutSummary:
+    """Energy distances in gene space, and what they mean.
+
+    Attributes
+    ----------
+    table
+        A row per group and method, best first: the ``mean`` over left-out times and seeds, its ``sd`` over seeds, and
+        ``vs_mixture``, its ratio to the mixture's.
+    verdict
+        A few plain sentences.
+    """
+
+    table: pd.DataFrame
+    verdict: str
+
+    def __str__(self) -> str:
+        return f"{self.table.round(3).to_string()}\n\n{self.verdict}"
+
+
+def summarize_holdout(results: pd.DataFrame) -> HoldoutSummary:
+    """Summarise the frame of :func:`~flatscvi.tl.holdout`, or several concatenated, and give a verdict.
+
+    Only folds that every method finished are used. One method beats another if its mean is lower by 5% and by twice
+    the standard error of the difference over seeds.
+    """
+    energy = results[(results["space"] == "genes") & (results["metric"] == "energy")]
+    tables, sentences = {}, []
+    for group, rows in energy.groupby("group", sort=False):
+        folds = rows.pivot_table("value", ["seed", "time"], "method").dropna()
+        if folds.empty:
+            continue
+        by_seed = folds.groupby("seed").mean()  # sums over folds, not ratios: a fold's score can be near zero
+        table = pd.DataFrame({"mean": by_seed.mean(), "sd": by_seed.std()}).sort_values("mean")
+        mixture = table["mean"].get("mixture", np.nan)
+        tables[group] = table.assign(vs_mixture=table["mean"] / mixture if mixture > 0 else np.nan)
+        floor = float(folds[NOISE_FLOOR].abs().mean()) if NOISE_FLOOR in folds else 0.0
+        sentences.append(("" if group == "all" else f"{group}: ") + _verdict(by_seed, floor))
+    if not tables:
+        raise ValueError("No fold was finished by every method, so there is nothing to summarise.")
+    if energy["seed"].nunique() == 1:
+        sentences.append("This rests on one seed: repeat with `seeds=3` before trusting small differences.")
+    return HoldoutSummary(pd.concat(tables, names=["group", "method"]), "\n".join(sentences))
+
+
+def _beats(by_seed: pd.DataFrame, a: str, b: str) -> bool:
+    gain = by_seed[b] - by_seed[a]
+    return bool(gain.mean() > max(MARGIN * abs(by_seed[b].mean()), 2 * np.nan_to_num(gain.sem())))
+
+
+def _verdict(by_seed: pd.DataFrame, floor: float) -> str:
+    means = by_seed.mean().drop(NOISE_FLOOR, errors="ignore")
+    models = means.drop(list(_REFERENCES), errors="ignore")
+    if models.empty:
+        return "No model was run."
+    main, said = "flat" if "flat" in models else models.idxmin(), []
+    if "mixture" not in means:
+        said.append("Add the method 'mixture' to learn whether the model predicts anything.")
+    elif _beats(by_seed, main, "mixture") and means["mixture"] > floor:
+        said.append(
+            f"{main!r} beats the mixture of the neighbouring time points, at {max(means[main], 0) / means['mixture']:.2f} "
+            "of its energy distance."
+        )
+    else:
+        said.append(f"{main!r} is no better than the mixture of the neighbouring time points.")
+        if means["mixture"] <= floor:
+            said.append("The mixture is itself within sampling noise of the real cells, so this data can't rank methods.")
+    if {"flat", "nbvae"} <= set(means.index):
+        helped = _beats(by_seed, "flat", "nbvae")
+        said.append(f"Against the plain NB-VAE, flattening {'helped' if helped else 'did not help'} here.")
+    if _beats(by_seed, best := means.idxmin(), main):
+        said.append(f"The best method was {best!r}.")
+    return " ".join(said)

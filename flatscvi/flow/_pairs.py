@@ -1,0 +1,122 @@
+"""Pairs of cells matched by optimal transport, solved in blocks ahead of training."""
+
+from concurrent.futures import ThreadPoolExecutor
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp, softmax
+from sklearn.neighbors import NearestNeighbors
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from flatscvi.flow._design import Course, Design, Part, Segment
+from flatscvi.transport import draw_partners, exact_plan, relaxed_marginal, spline_slopes, systematic_sample
+
+X: dict = {}
+BLOCK_CELLS = 256
+FROM_SOURCE, FROM_TARGET = 0, 1
+
+
+class Pairs(NamedTuple):
+    """Matched cells, as segments × 2 × pairs.
+
+    Along the second axis, the first set has one pair for each earlier cell and the second one for each later cell.
+    They differ when cells grow or groups change in size; a mixture of both, weighted by nearness, gives the right
+    population at each end.
+    """
+
+    x: Tensor  # cells × d
+    source: Tensor
+    target: Tensor
+    log_growth: Tensor  # segments × pairs: of the first set's source cells, over the interval
+    slopes: Tensor | None  # segments × 2 × pairs × 2 × d: of the spline, at both ends
+
+
+def solve_pairs(
+    x: np.ndarray, growth_prior: np.ndarray, design: Design, relaxation: float | None, spline: bool, seed: int
+) -> Pairs:
+    """Match cells over every interval. No matrix is larger than a block, however many cells there are."""
+    n_pairs = int(256 * np.clip(X.get("blocks", 256) // design.n_segments, 8, X.get("maxblocks", 32)))
+
+    def solve(segment: Segment) -> tuple[np.ndarray, np.ndarray]:
+        return _solve_segment(x, growth_prior, segment, relaxation, n_pairs, np.random.default_rng([seed, segment.number]))
+
+    import ot  # noqa: F401  (once, before the threads need it)
+
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # POT releases the GIL
+        ends, log_growth = map(np.stack, zip(*pool.map(solve, design.segments), strict=True))
+    slopes = None
+    if spline:
+        slopes = torch.from_numpy(np.concatenate([_slopes(x, ends, course) for course in design.courses.values()]))
+    source, target = torch.from_numpy(ends).unbind(-1)
+    return Pairs(torch.from_numpy(x).float(), source, target, torch.from_numpy(log_growth).float(), slopes)
+
+
+def _solve_segment(
+    x: np.ndarray, prior: np.ndarray, segment: Segment, relaxation: float | None, n_pairs: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = np.array([[len(p.source) * p.forward, len(p.target) * p.backward] for p in segment.parts])
+    shares = sizes / sizes.sum(axis=0)
+    solved = [
+        _solve_part(x, prior * segment.gap, part, relaxation, ceil(n_pairs * share.max()), rng)
+        for part, share in zip(segment.parts, shares, strict=True)
+    ]
+    ends, log_growth = (np.concatenate(arrays, axis=-2) for arrays in zip(*solved, strict=True))
+    counts = np.array([len(growth) for _, growth in solved])
+    keep = [systematic_sample(np.repeat(share / counts, counts), n_pairs, rng) for share in shares.T]
+    return np.stack([ends[side, rows] for side, rows in enumerate(keep)]), log_growth[keep[FROM_SOURCE], 0]
+
+
+def _solve_part(
+    x: np.ndarray, log_prior: np.ndarray, part: Part, relaxation: float | None, n_pairs: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return 2 × pairs × (source, target), and pairs × 1 of log growth."""
+    size = X.get("block", BLOCK_CELLS)
+    n_blocks = 1 if max(len(part.source), len(part.target)) <= size else ceil(n_pairs / size)
+    n_draws = ceil(n_pairs / n_blocks)
+    level = logsumexp(log_prior[part.source]) - np.log(len(part.source))  # snapshots can't show the overall growth
+    ends, log_growth = [], []
+    for _ in range(n_blocks):
+        source, target = (rng.choice(rows, min(size, len(rows)), replace=False) for rows in part[:2])
+        mass = softmax(log_prior[source]) + 1e-6 / len(source)
+        if relaxation is not None:
+            mass = relaxed_marginal(x[source], x[target], mass, relaxation)
+        plan = exact_plan(cdist(x[source], x[target], "sqeuclidean"), mass)
+        i, j = np.arange(n_draws) % len(source), np.arange(n_draws) % len(target)
+        ends.append([[source[i], target[draw_partners(plan, i, rng)]], [source[draw_partners(plan.T, j, rng)], target[j]]])
+        log_growth.append(np.log(mass[i] * len(source)) + level)
+    return np.concatenate(ends, axis=-1).transpose(0, 2, 1), np.concatenate(log_growth)[:, None]
+
+
+def _slopes(x: np.ndarray, ends: np.ndarray, course: Course, reach: int = 6) -> np.ndarray:
+    """Extend each pair to a chain over the time points, and return its spline's slopes per interval.
+
+    A knot's influence falls about fourfold with each time point, so chains stop after ``reach`` on either side.
+    """
+    ends, n_times = ends[[segment.number for segment in course.segments]], len(course.times)
+
+    def step(k: int, side: int) -> np.ndarray:
+        """Map each cell at one end of interval k to a partner: its own if it was paired, or its nearest paired cell's."""
+        cells, pairs = course.populations[k + side], ends[k, side]
+        partner = np.zeros(len(x), dtype=np.int32)
+        nearest = NearestNeighbors(n_neighbors=1).fit(x[pairs[:, side]]).kneighbors(x[cells], return_distance=False)
+        partner[cells] = pairs[nearest[:, 0], 1 - side]
+        return partner
+
+    later, earlier = np.zeros((2, len(x)), dtype=np.int32)
+    for k in range(n_times - 1):
+        later += step(k, FROM_SOURCE)
+        earlier += step(k, FROM_TARGET)
+    weights, slopes = spline_slopes(course.times), []
+    for k, segment in enumerate(course.segments):
+        chain = {k: ends[k, ..., 0], k + 1: ends[k, ..., 1]}
+        for j in range(k + 2, n_times):
+            chain[j] = later[chain[j - 1]] if j <= k + 1 + reach else chain[j - 1]
+        for j in range(k - 1, -1, -1):
+            chain[j] = earlier[chain[j + 1]] if j >= k - reach else chain[j + 1]
+        used = [j for j in chain if np.abs(weights[k : k + 2, j]).max() * segment.gap > 1e-6]
+        slopes.append(sum(x[chain[j]][..., None, :] * (segment.gap * weights[k : k + 2, j, None]) for j in used))
+    return np.stack(slopes).astype(np.float32)

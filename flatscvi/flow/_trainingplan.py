@@ -1,0 +1,70 @@
+"""Optimisation of the flow."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flatscvi._scvi import Plan
+from flatscvi.flow._module import FlowModule
+from flatscvi.flow._pairs import FROM_SOURCE, Pairs
+from flatscvi.transport import hermite
+
+STEPS_PER_EPOCH = 50
+ROW_CELLS = 8  # pairs that share one interval and one time within a mini-batch, and so one set of biases
+
+
+class FlowTrainingPlan(Plan):
+    """Regresses the networks on paths through matched cells (OT-CFM, Eq. 9 to 11).
+
+    Parameters
+    ----------
+    module, pairs, batch_size
+        What to train, on which pairs, and how many of them in a step.
+    lr, weight_decay
+        AdamW's peak learning rate and decay.
+    **kwargs
+        Arguments of :class:`scvi.train.TrainingPlan`.
+    """
+
+    def __init__(
+        self, module: FlowModule, pairs: Pairs, batch_size: int, *, lr: float = 1e-2, weight_decay: float = 0.01, **kwargs: Any
+    ) -> None:
+        module.growth_level.copy_(pairs.log_growth.logsumexp(dim=1) - math.log(pairs.log_growth.shape[1]))
+        super().__init__(module, lr=lr, weight_decay=weight_decay, **kwargs)
+        self.pairs, self.n_rows = pairs, math.ceil(batch_size / ROW_CELLS)
+
+    def on_fit_start(self) -> None:
+        """Move the pairs to the device, once."""
+        super().on_fit_start()
+        self.pairs = Pairs(*(None if part is None else part.to(self.device) for part in self.pairs))  # type: ignore[arg-type]
+
+    def steps_per_epoch(self, world_size: int) -> int:
+        """Return a fixed number: pairs are drawn afresh at each step, so there is no natural pass."""
+        return STEPS_PER_EPOCH
+
+    def batches(self, rng: np.random.Generator) -> Iterator[tuple[Tensor, ...]]:
+        """Draw a whole epoch's points on paths at once, and yield them step by step."""
+        pairs, device = self.pairs, self.device
+        n_segments, _, n_pairs = pairs.source.shape
+        rows = (STEPS_PER_EPOCH, self.n_rows)
+        segment = torch.randint(n_segments, rows, device=device)
+        s = torch.rand(rows, device=device)
+        pair = torch.randint(n_pairs, (*rows, ROW_CELLS), device=device)
+        side = (torch.rand(pair.shape, device=device) < s[..., None]).long()
+        chosen = (segment[..., None], side, pair)
+        slopes = None if pairs.slopes is None else pairs.slopes[chosen].unbind(-2)
+        path = hermite(pairs.x[pairs.source[chosen]], pairs.x[pairs.target[chosen]], s[..., None, None], slopes)
+        parents = pairs.x[pairs.source[segment[..., None], FROM_SOURCE, pair]]
+        yield from zip(segment, s, *path, parents, pairs.log_growth[segment[..., None], pair], strict=True)
+
+    def objective(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the sum of the networks' losses. They share no weights, so the sum needs no balancing."""
+        segment, s, position, velocity, parents, log_growth = batch
+        losses = self.module.loss(segment, s, position, velocity)
+        if self.module.growth is not None:
+            losses["growth_loss"] = self.module.growth_loss(segment, parents, log_growth)
+        return torch.stack(list(losses.values())).sum(), losses

@@ -1,0 +1,50 @@
+"""The pullback of the Fisher metric through a softmax decoder. ``theta=None`` stands for the Poisson likelihood."""
+
+import torch
+from torch import Tensor
+
+
+def fisher_weights(mean: Tensor, theta: Tensor | None) -> Tensor:
+    """Return the Fisher information about log μ: θμ / (θ + μ), or μ for Poisson."""
+    return mean if theta is None else theta * mean / (theta + mean)
+
+
+def isometry(mean: Tensor, theta: Tensor | None) -> Tensor:
+    """Return φ(μ) = 2√θ asinh √(μ/θ), or 2√μ for Poisson, in which Fisher lengths are Euclidean."""
+    root = mean.clamp_min(1e-30).sqrt()
+    return 2 * root if theta is None else 2 * theta.sqrt() * torch.asinh(root / theta.sqrt())
+
+
+def pullback_metric(logits: Tensor, jacobian: Tensor, library_size: Tensor, theta: Tensor | None) -> Tensor:
+    """Return Eq. 16 as M = Jᵀ diag(w) J, where J is the Jacobian of log μ and μ = l · softmax(ρ).
+
+    Parameters
+    ----------
+    logits
+        ρ, points × genes.
+    jacobian
+        ∂ρ/∂z, points × d × genes.
+    library_size
+        l, a scalar or points × 1.
+    theta
+        Inverse dispersions, genes or points × genes.
+    """
+    proportions = logits.softmax(dim=-1)
+    centred = jacobian - jacobian @ proportions.unsqueeze(-1)
+    weights = fisher_weights(library_size * proportions, theta)
+    return (centred * weights.unsqueeze(1)) @ centred.mT
+
+
+def metric_statistics(metric: Tensor, mean_metric: Tensor, alpha: float) -> dict[str, Tensor]:
+    """Return how far each metric (points × d × d) is from flat: Eq. 38, Eq. 39 and the condition number."""
+    tiny = torch.finfo(metric.dtype).tiny
+    eigenvalues = torch.linalg.eigvalsh(metric).clamp_min(tiny)
+    values, vectors = torch.linalg.eigh(mean_metric)
+    whiten = vectors / values.clamp_min(tiny).sqrt()
+    relative = torch.linalg.eigvalsh(whiten.T @ metric @ whiten).clamp_min(tiny)
+    return {
+        "vor": relative.log().square().sum(dim=-1),
+        "magnification_factor": (eigenvalues.log().sum(dim=-1) / 2).exp(),
+        "relative_magnification_factor": ((eigenvalues / alpha).log().sum(dim=-1) / 2).exp(),
+        "condition_number": eigenvalues[:, -1] / eigenvalues[:, 0],
+    }

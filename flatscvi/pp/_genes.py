@@ -1,0 +1,60 @@
+"""Choosing variable genes."""
+
+import logging
+import warnings
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+
+from flatscvi import _keys
+from flatscvi._checks import some, whole
+from flatscvi._counts import check_counts, chunks, count_matrix, normalised, read_rows, row_sums
+
+logger = logging.getLogger(_keys.LOGGER)
+
+RANKING_CELLS = 20_000
+MIN_SHARE_OF_CELLS = 0.001
+
+
+def variable_genes(counts: sparse.csr_matrix, n_top_genes: int) -> np.ndarray:
+    """Return the positions of the most variable genes, by scanpy's default method on log-normalised counts.
+
+    Genes seen in under 3 cells, or under 0.1% of them, are not considered. With few genes, all are returned.
+    """
+    import scanpy as sc
+
+    if counts.shape[1] <= whole("n_top_genes", n_top_genes):
+        return np.arange(counts.shape[1])
+    n_cells = np.bincount(counts.indices, minlength=counts.shape[1])
+    seen = np.flatnonzero(n_cells >= max(3, MIN_SHARE_OF_CELLS * counts.shape[0]))
+    if len(seen) <= n_top_genes:
+        return seen
+    logged = AnnData(normalised(counts, float(np.median(row_sums(counts))))[:, seen].log1p())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        table = sc.pp.highly_variable_genes(logged, n_top_genes=n_top_genes, inplace=False)
+    return np.sort(seen[np.argsort(-table["dispersions_norm"].to_numpy(), kind="stable")[:n_top_genes]])
+
+
+def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = None, seed: int | None = 0) -> AnnData:
+    """Return a copy with the raw counts of the most variable genes in ``X``. The data may be backed.
+
+    Genes are ranked on at most 20,000 random cells. A cell with no counts in the chosen genes is dropped, with a
+    message. ``obs``, ``var``, ``obsm`` and ``uns`` are kept; layers and graphs are not.
+    """
+    check_counts(adata, layer)
+    matrix, rows = count_matrix(adata, layer), np.random.default_rng(seed).permutation(adata.n_obs)[:RANKING_CELLS]
+    genes = variable_genes(read_rows(matrix, np.sort(rows)), n_top_genes)
+    counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
+    keep = np.diff(counts.indptr) > 0
+    if not keep.all():
+        logger.warning(f"Dropped {(~keep).sum():,} cells with no counts in the chosen genes: {some(adata.obs_names[~keep])}.")
+        counts = counts[keep]
+    return AnnData(
+        counts,
+        obs=adata.obs[keep].copy(),
+        var=adata.var.iloc[genes].copy(),
+        obsm={key: value[keep] for key, value in adata.obsm.items()},
+        uns={key: value for key, value in adata.uns.items() if not key.startswith("_scvi")},
+    )

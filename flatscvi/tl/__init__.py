@@ -1,0 +1,29 @@
+"""Questions put to trained models."""
+
+from flatscvi.evaluation import HoldoutSummary, holdout, summarize_holdout
+from flatscvi.tl._arms import compare_fates, compare_trends
+from flatscvi.tl._cellrank import cellrank_kernel
+from flatscvi.tl._fates import ancestors, descendants, fate_probabilities, transition_table
+from flatscvi.tl._genes import driver_genes, gene_trends, gene_velocity, observed_trends
+from flatscvi.tl._perturb import perturb
+from flatscvi.tl._predict import predict, transfer_labels
+
+__all__ = [
+    "HoldoutSummary",
+    "ancestors",
+    "cellrank_kernel",
+    "compare_fates",
+    "compare_trends",
+    "descendants",
+    "driver_genes",
+    "fate_probabilities",
+    "gene_trends",
+    "gene_velocity",
+    "holdout",
+    "observed_trends",
+    "perturb",
+    "predict",
+    "summarize_holdout",
+    "transfer_labels",
+    "transition_table",
+]

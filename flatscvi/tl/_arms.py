@@ -1,0 +1,131 @@
+"""What a treatment changed. Cells of one sample are not independent, so intervals are over samples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from flatscvi._checks import one_of, positions
+from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
+from flatscvi.tl._fates import fates_at, final_clusters, one_hot
+from flatscvi.tl._genes import mean_counts
+from flatscvi.tl._join import Join, clusters
+
+MIN_SAMPLES = 3
+
+
+def difference_of_means(treated: pd.DataFrame, reference: pd.DataFrame, level: float = 0.95) -> pd.DataFrame:
+    """Compare two frames of samples × features: by a paired t interval if they have the same samples, else Welch's."""
+    n, m = len(treated), len(reference)
+    difference, half, note = treated.mean() - reference.mean(), np.nan, ""
+    if min(n, m) < MIN_SAMPLES:
+        note = f"too few samples for an interval: {n} and {m}, and each arm needs {MIN_SAMPLES}"
+    elif set(treated.index) == set(reference.index):
+        half, note = stats.t.ppf((1 + level) / 2, n - 1) * (treated - reference).sem(), "paired by sample"
+    else:
+        a, b = treated.var() / n, reference.var() / m
+        freedom = ((a + b) ** 2 / (a**2 / (n - 1) + b**2 / (m - 1))).fillna(1)
+        half = stats.t.ppf((1 + level) / 2, freedom) * np.sqrt(a + b)
+    columns = {"mean": treated.mean(), "reference_mean": reference.mean(), "difference": difference}
+    interval = {"low": difference - half, "high": difference + half}
+    return pd.DataFrame(columns | interval | {"n_samples": n, "n_reference_samples": m, "note": note})
+
+
+def _compare(
+    flow: LatentFlowModel, reference: Any, level: float, features: pd.Index, summarise: Callable[[np.ndarray, int], Any]
+) -> pd.DataFrame:
+    """Compare ``summarise(a sample's cells, the reference's time point)`` between each arm and the reference."""
+    cells, courses = flow.cells, flow.dynamics.design.courses
+    if not 0 < level < 1:
+        raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
+
+    def per_sample(rows: np.ndarray, k: int) -> pd.DataFrame:
+        samples = {name: summarise(rows[cells.sample[rows] == name], k) for name in dict.fromkeys(cells.sample[rows])}
+        found = {str(name): values for name, values in samples.items() if values is not None}
+        return pd.DataFrame(list(found.values()), list(found), features, dtype=float)
+
+    tables, base = {}, courses[reference]
+    for k, time in enumerate(base.times):
+        others = {arm: c.populations[c.knot(time)] for arm, c in courses.items() if time in c.times}
+        others = {arm: rows for arm, rows in others.items() if not np.array_equal(rows, base.populations[k])}
+        control = per_sample(base.populations[k], k) if others else None
+        tables |= {(arm, time): difference_of_means(per_sample(rows, k), control, level) for arm, rows in others.items()}
+    if not tables:
+        raise ValueError(f"No other arm was sampled at any of the times of {reference!r}, so none can be compared.")
+    return pd.concat(tables, names=["condition", "time"]).reset_index()
+
+
+def _check_arms(flow: LatentFlowModel, reference: Any) -> None:
+    if len(flow.conditions) < 2:
+        raise ValueError("Comparing arms needs at least two. Give `condition_key` to `LatentFlowModel.setup_anndata`.")
+    one_of("reference", reference, flow.conditions)
+
+
+def compare_fates(
+    flow: LatentFlowModel,
+    cluster_key: str,
+    reference: Any,
+    level: float = 0.95,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Compare each arm's fates with those of the ``reference`` arm, at every time that both were sampled.
+
+    At the reference's last time point a sample's summary is its composition. Before, it is its cells' mean fate under
+    the reference arm's flow, which shows when the arms' states begin to lean differently. Each arm's own fates would
+    only repeat its final composition in every sample, and give intervals that are far too narrow.
+
+    Returns
+    -------
+    A row per ``condition``, ``time`` and ``fate``: the ``mean`` and ``reference_mean`` over samples (``sample_key``),
+    their ``difference``, and its interval from ``low`` to ``high``. The interval is paired if both arms have the same
+    samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
+    """
+    _check_arms(flow, reference)
+    labels, lineage, z = clusters(flow, cluster_key), flow.get_lineage(reference, diffusion, seed), flow.cells.z
+    at_end = labels[flow.cells.time == lineage.course.times[-1]].remove_unused_categories().categories
+    columns = pd.Index(list(dict.fromkeys([*final_clusters(flow, labels), *at_end])), name="fate")
+
+    def summarise(rows: np.ndarray, k: int) -> np.ndarray:
+        is_last = k == len(lineage.landmarks) - 1
+        return (one_hot(labels[rows], columns) if is_last else fates_at(lineage, labels, columns, z[rows], k)).mean(axis=0)
+
+    return _compare(flow, reference, level, columns, summarise)
+
+
+def compare_trends(
+    flow: LatentFlowModel,
+    vae: Any,
+    reference: Any,
+    gene_list: Sequence[str] | None = None,
+    cluster_key: str | None = None,
+    fate: Any = None,
+    level: float = 0.95,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Compare each arm's expression with that of the ``reference`` arm, at every time that both were sampled.
+
+    A sample's summary is its mean observed count at the reference library size. With ``cluster_key`` and ``fate``,
+    cells are weighted by that fate's probability under the reference arm's flow. The result is laid out as that of
+    :func:`compare_fates`, with a row per ``gene``. Intervals are not corrected for the number of genes.
+    """
+    _check_arms(flow, reference)
+    join = Join(flow, vae)
+    genes = positions(gene_list, join.genes, "genes")
+    if (cluster_key is None) != (fate is None):
+        raise ValueError("Give both `cluster_key` and `fate` for one lineage, or neither for all cells.")
+    if cluster_key is not None:
+        labels, lineage = clusters(flow, cluster_key), flow.get_lineage(reference, diffusion, seed)
+        columns = labels[lineage.course.populations[-1]].remove_unused_categories().categories
+        one_of("fate", fate, list(columns), "A fate is a cluster of the reference's last time point.")
+
+    def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
+        weights = np.ones(len(rows))
+        if cluster_key is not None:
+            weights = fates_at(lineage, labels, columns, join.cells.z[rows], k)[:, columns.get_loc(fate)]
+        return mean_counts(join, rows, weights, genes) if weights.any() else None
+
+    return _compare(flow, reference, level, join.genes[genes].rename("gene"), summarise)

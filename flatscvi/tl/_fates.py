@@ -1,0 +1,161 @@
+"""What cells become, and where they came from."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flatscvi._checks import fits_in_memory, positions
+from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel, Lineage
+from flatscvi.tl._join import clusters
+
+
+def shares(totals: np.ndarray) -> np.ndarray:
+    """Scale each row to sum to 1."""
+    return totals / np.maximum(totals.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+
+
+def final_clusters(flow: LatentFlowModel, labels: pd.Categorical) -> pd.Index:
+    """Return the clusters that some arm has at its last time point."""
+    last = np.concatenate([course.populations[-1] for course in flow.dynamics.design.courses.values()])
+    return labels[last].remove_unused_categories().categories
+
+
+def one_hot(labels: pd.Categorical, columns: pd.Index) -> np.ndarray:
+    """Return cells × columns, with 1 where a cell has that label."""
+    return (columns.get_indexer(labels)[:, None] == np.arange(len(columns))).astype(float)
+
+
+def offspring(lineage: Lineage, labels: pd.Categorical, columns: pd.Index, end: int = -1, start: int = 0) -> dict:
+    """Return, for time points up to ``end``, cells × columns: each cell's descendants at ``end`` in each cluster."""
+    end %= len(lineage.landmarks)
+    own = one_hot(labels[lineage.course.populations[end]], columns)
+    return {k: lineage.members[k] @ totals for k, totals in lineage.pull(own, end, start).items()} | {end: own}
+
+
+def fates_at(lineage: Lineage, labels: pd.Categorical, columns: pd.Index, z: np.ndarray, k: int) -> np.ndarray:
+    """Return the fates of any points at time point ``k``: those of the cells nearest to them."""
+    own = one_hot(labels[lineage.course.populations[-1]], columns)
+    return shares(lineage.near(z, k) @ lineage.pull(own, len(lineage.landmarks) - 1, k)[k])
+
+
+def fate_probabilities(
+    flow: LatentFlowModel,
+    cluster_key: str,
+    diffusion: float = DEFAULT_DIFFUSION,
+    condition: Any = None,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Return the share of each cell's descendants that end in each cluster of the last time point.
+
+    Parameters
+    ----------
+    flow
+        The trained flow.
+    cluster_key
+        ``obs`` column of clusters. Only those of the last time point matter.
+    diffusion
+        Noise along the paths, as in :meth:`flatscvi.LatentFlowModel.transport`. It is an assumption: more of it makes
+        early cells less committed.
+    condition
+        Give only this arm's cells and the pre-treatment ones, under this arm. By default each cell is under its own
+        arm, and a cell that precedes several gets their mean.
+    seed
+        Seed of the paths.
+
+    Returns
+    -------
+    Cells × clusters, with rows that sum to 1.
+    """
+    labels, cells = clusters(flow, cluster_key), flow.cells
+    columns = final_clusters(flow, labels)
+    fits_in_memory((len(cells.z), len(columns)), 32, "Use coarser clusters.")
+    total = np.zeros((len(cells.z), len(columns)))
+    for arm in flow.dynamics.design.courses if condition is None else [condition]:
+        lineage = flow.get_lineage(arm, diffusion, seed)
+        for k, found in offspring(lineage, labels, columns).items():
+            total[lineage.course.populations[k]] += shares(found)
+    covered = total.any(axis=1)
+    return pd.DataFrame(shares(total[covered]), cells.index[covered], pd.Index(list(columns), name=cluster_key))
+
+
+def transition_table(
+    flow: LatentFlowModel,
+    cluster_key: str,
+    start_time: Any,
+    end_time: Any,
+    condition: Any = None,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Return what each cluster at ``start_time`` (a row) has become at ``end_time`` (the columns). Rows sum to 1.
+
+    With an earlier ``end_time``, a row says where that cluster came from. The axes' names say which is which. Other
+    arguments are as for :func:`fate_probabilities`.
+    """
+    labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion, seed)
+    course = lineage.course
+    start, end = (course.knot(flow.axis.resolve(time)) for time in (start_time, end_time))
+    rows, columns = (labels[course.populations[k]].remove_unused_categories().categories for k in (start, end))
+    mass = _follow(lineage, {start: one_hot(labels[course.populations[start]], rows)}, end, forward=end >= start)
+    table = shares(mass.T @ one_hot(labels[course.populations[end]], columns))
+    words = ("from", "to") if end >= start else ("cells of", "came from")
+    names = [f"{word} {cluster_key} at time {course.times[k]:g}" for word, k in zip(words, (start, end), strict=True)]
+    return pd.DataFrame(table, pd.Index(list(rows), name=names[0]), pd.Index(list(columns), name=names[1]))
+
+
+def _follow(lineage: Lineage, sources: dict[int, np.ndarray], end: int, forward: bool) -> np.ndarray:
+    """Carry masses (cells × sets, by time point) to the cells of time point ``end``."""
+    mass: Any = 0
+    for k in range(min(sources), end) if forward else range(max(sources), end, -1):
+        mass = mass + (lineage.members[k].T @ sources[k] if k in sources else 0)
+        mass = (lineage.link(k).forward if forward else lineage.link(k - 1).backward).T @ mass
+    return (lineage.spread(mass, end) if np.ndim(mass) else 0) + sources.get(end, 0)
+
+
+def _relatives(
+    flow: LatentFlowModel, cells: Any, time: Any, condition: Any, diffusion: float, seed: int | None, forward: bool
+) -> pd.Series:
+    known = flow.cells
+    chosen = np.isin(np.arange(len(known.z)), positions(cells, known.index))
+    if condition is None and len(arms := set(known.condition[chosen]) & set(flow.conditions)) == 1:
+        condition = arms.pop()
+    lineage = flow.get_lineage(condition, diffusion, seed)
+    course = lineage.course
+    end = course.knot(flow.axis.resolve(time))
+    sources = {k: chosen[rows, None].astype(float) for k, rows in enumerate(course.populations) if chosen[rows].any()}
+    sources = {k: mass for k, mass in sources.items() if k == end or (k < end) == forward}
+    if not sources:
+        side, other = ("before", "ancestors") if forward else ("after", "descendants")
+        raise ValueError(f"None of these cells is in this arm at or {side} time {course.times[end]:g}. Try `tl.{other}`.")
+    mass = _follow(lineage, sources, end, forward)[:, 0]
+    name = f"{'descendants' if forward else 'ancestors'} at time {course.times[end]:g}"
+    return pd.Series(mass / mass.sum(), known.index[course.populations[end]], name=name)
+
+
+def descendants(
+    flow: LatentFlowModel,
+    cells: Any,
+    time: Any,
+    condition: Any = None,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.Series:
+    """Return how the descendants of ``cells`` (names, positions or a mask) are spread over a time point's cells.
+
+    The weights sum to 1. Cells later than ``time`` are ignored. To follow cells to a time between the observed ones,
+    use :meth:`flatscvi.LatentFlowModel.transport`. Other arguments are as for :func:`fate_probabilities`.
+    """
+    return _relatives(flow, cells, time, condition, diffusion, seed, forward=True)
+
+
+def ancestors(
+    flow: LatentFlowModel,
+    cells: Any,
+    time: Any,
+    condition: Any = None,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.Series:
+    """Return how the ancestors of ``cells`` are spread over an earlier time point's cells. See :func:`descendants`."""
+    return _relatives(flow, cells, time, condition, diffusion, seed, forward=False)

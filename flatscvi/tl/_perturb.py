@@ -1,0 +1,72 @@
+"""In-silico knock-out and over-expression."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flatscvi._checks import positions
+from flatscvi._counts import normalised, row_sums
+from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
+from flatscvi.tl._fates import fates_at, final_clusters
+from flatscvi.tl._join import Join, clusters
+
+HIGH_PERCENTILE = 99
+
+
+def perturb(
+    flow: LatentFlowModel,
+    vae: Any,
+    cluster_key: str,
+    knock_out: Sequence[str] | str | None = None,
+    overexpress: Sequence[str] | str | None = None,
+    indices: Any = None,
+    condition: Any = None,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Change genes' counts, encode the cells again, and return the shift in their fate probabilities.
+
+    This generates hypotheses. The models know which cells resemble which, not what a gene does: a marker of a fate
+    shifts it as a cause would, and the gene's targets do not respond.
+
+    Parameters
+    ----------
+    flow, vae, cluster_key
+        The trained models, and the ``obs`` column of clusters.
+    knock_out
+        Genes whose counts become 0.
+    overexpress
+        Genes raised to their 99th percentile over cells, at each cell's own depth, and to at least one count.
+    indices
+        Cells to change. By default all before the last time point.
+    condition, diffusion, seed
+        As for :func:`fate_probabilities`.
+
+    Returns
+    -------
+    Cells × fates: the probability after the change less that before. Average it over the cells of interest.
+    """
+    join, labels = Join(flow, vae), clusters(flow, cluster_key)
+    cells, columns = join.cells, final_clusters(flow, labels)
+    off, on = (np.empty(0, int) if g is None else positions(g, join.genes, "genes") for g in (knock_out, overexpress))
+    if not len(off) + len(on) or np.isin(off, on).any():
+        raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
+    rows = positions(cells.time < cells.time.max() if indices is None else indices, cells.index)
+
+    spread = np.arange(0, len(cells.z), 1 + len(cells.z) // 20_000)
+    levels = np.vstack([normalised(block, 1)[:, on].toarray() for _, block in join.counts(spread)])
+    high, before, after = np.percentile(levels, HIGH_PERCENTILE, axis=0), [], []
+    for part, block in join.counts(rows):
+        changed, like = block.toarray(), join.covariates_of(rows[part])
+        changed[:, off] = 0
+        changed[:, on] = np.maximum(changed[:, on], np.maximum(1, np.round(high * row_sums(block)[:, None])))
+        before.append(vae.encode(block, like))
+        after.append(vae.encode(changed, like))
+
+    def fates(z: np.ndarray, course: Any, time: float) -> np.ndarray:
+        return fates_at(flow.get_lineage(course.condition, diffusion, seed), labels, columns, z, course.knot(time))
+
+    old, new = (flow.evaluate(fates, np.vstack(z), cells.time[rows], cells.condition[rows], condition) for z in (before, after))
+    return pd.DataFrame(new - old, cells.index[rows], pd.Index(list(columns), name=cluster_key))

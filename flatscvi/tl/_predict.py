@@ -1,0 +1,90 @@
+"""Cells for times that were never sequenced."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+from sklearn.neighbors import KNeighborsClassifier
+
+from flatscvi import _keys
+from flatscvi._checks import fits_in_memory, obs_column, points, whole
+from flatscvi.flow import LatentFlowModel
+from flatscvi.tl._join import Join, clusters
+
+
+def predict(
+    flow: LatentFlowModel,
+    vae: Any,
+    time: Any,
+    n_cells: int | None = None,
+    condition: Any = None,
+    transform_batch: Any = None,
+    library_size: float | np.ndarray | None = None,
+    start_time: Any = None,
+    group: Any = None,
+    seed: int | None = 0,
+) -> AnnData:
+    """Predict the cells, with counts, at any time within the observed range.
+
+    Parameters
+    ----------
+    flow, vae
+        The trained flow, and the model that gave its embedding.
+    time, n_cells, condition, start_time, group
+        Which population, as in :meth:`flatscvi.LatentFlowModel.sample`.
+    transform_batch, library_size
+        How it is sequenced, as in :meth:`flatscvi.FlatSCVI.decode`.
+    seed
+        Seed of the cells and their counts.
+
+    Returns
+    -------
+    Sampled counts in ``X``, their means in ``layers["mean"]``, the latent in ``obsm`` under the flow's
+    ``latent_key``, and in ``obs`` the ``time``, the ``source_cell`` and its ``source_time``, and any arm and group.
+    """
+    join, rng = Join(flow, vae), np.random.default_rng(seed)
+    if n_cells is not None:
+        fits_in_memory((whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds.")
+    z, sources = flow.sample(time, n_cells, condition, group, start_time, rng, return_sources=True)
+    z, cells = z.astype(np.float32), join.cells
+    counts = sparse.csr_matrix(vae.decode(z, library_size, transform_batch, sample_counts=True, seed=rng))
+
+    obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
+    obs[_keys.PREDICTED_TIME] = obs[flow.get_setup_arg("time_key")] = moment = flow.axis.resolve(time)
+    arm = flow.dynamics.design.course(condition).condition
+    if (key := flow.get_setup_arg("condition_key")) is not None:
+        obs[key] = pd.Categorical([arm] * len(z))
+    if (key := flow.get_setup_arg("couple_within")) is not None:
+        obs[key] = pd.Categorical(cells.group[sources])
+    obs.index = [f"predicted_{'' if arm is None else f'{arm}_'}{moment:g}_{i}" for i in range(len(z))]
+    return AnnData(
+        counts,
+        obs=obs,
+        var=pd.DataFrame(index=join.genes),
+        layers={_keys.MEAN: vae.decode(z, library_size, transform_batch)},
+        obsm={flow.get_setup_arg("latent_key"): z},
+    )
+
+
+def transfer_labels(flow: LatentFlowModel, predicted: AnnData, key: str, n_neighbors: int = 15) -> pd.DataFrame:
+    """Label predicted cells by a vote of the nearest real cells from the time points on either side.
+
+    Writes ``predicted.obs[key]``, and the winning share of the vote to ``predicted.obs[f"{key}_confidence"]``, and
+    returns both columns.
+    """
+    labels, cells = clusters(flow, key), flow.cells
+    z = points(predicted.obsm[flow.get_setup_arg("latent_key")], cells.z.shape[1])
+    times, observed = obs_column(predicted, _keys.PREDICTED_TIME).to_numpy(), np.unique(cells.time)
+    codes, confidence = np.zeros(len(z), int), np.zeros(len(z))
+    for time in np.unique(times):
+        sides = [observed[observed <= time].max(initial=observed[0]), observed[observed >= time].min(initial=observed[-1])]
+        real = np.isin(cells.time, sides)
+        voter = KNeighborsClassifier(min(whole("n_neighbors", n_neighbors), real.sum()), algorithm="brute")
+        voter.fit(flow.dynamics.standardised(cells.z[real]), labels.codes[real])
+        votes = voter.predict_proba(flow.dynamics.standardised(z[times == time]))
+        codes[times == time], confidence[times == time] = voter.classes_[votes.argmax(axis=1)], votes.max(axis=1)
+    predicted.obs[key] = pd.Categorical.from_codes(codes, labels.categories)
+    predicted.obs[f"{key}_confidence"] = confidence
+    return predicted.obs[[key, f"{key}_confidence"]]

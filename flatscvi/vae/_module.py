@@ -1,0 +1,193 @@
+"""The flat VAE on tensors."""
+
+from typing import Any
+
+import torch
+from scvi import REGISTRY_KEYS
+from scvi.module import VAE
+from torch import Tensor, nn
+
+from flatscvi._scvi import SparseBatch
+from flatscvi.geometry import pullback_metric
+from flatscvi.vae._decoder import Decoder
+from flatscvi.vae._likelihood import Poisson, negative_log_likelihood
+
+BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
+CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
+
+Covariates = dict[str, Tensor]
+
+
+class FlatVAE(VAE):
+    """scVI's VAE with a smooth decoder, a pullback metric, and flat coordinates z = s · u.
+
+    scvi-tools' marginal likelihood and importance weights assume the prior N(0, I), so ``inference`` and
+    ``generative`` work in u. The methods that this class adds take z.
+    """
+
+    def __init__(
+        self,
+        n_input: int,
+        n_continuous_cov: int,
+        n_cats_per_cov: list[int],
+        deeply_inject_covariates: bool,
+        flatness_weight: float,
+        flatness: str,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            n_input,
+            n_continuous_cov=n_continuous_cov,
+            n_cats_per_cov=n_cats_per_cov,
+            deeply_inject_covariates=deeply_inject_covariates,
+            **kwargs,
+        )
+        self.flatness_weight, self.flatness = flatness_weight, flatness
+        d, n_hidden, n_layers = kwargs["n_latent"], kwargs["n_hidden"], kwargs["n_layers"]
+        del self.l_encoder  # library sizes are observed
+        self.decoder = Decoder(
+            d + n_continuous_cov, n_input, [self.n_batch, *n_cats_per_cov], n_layers, n_hidden, deeply_inject_covariates
+        )
+        # Parameters that no loss reaches must not ask for gradients, or distributed training fails.
+        nn.init.ones_(self.px_r).requires_grad_(self.gene_likelihood == "nb")
+        self.log_alpha = nn.Parameter(torch.zeros(()), requires_grad=flatness_weight > 0)
+        self.log_scale = nn.Parameter(torch.zeros(d), requires_grad=flatness_weight > 0 and flatness == "relative")
+
+        self.register_buffer("library_size", torch.zeros(()))  # the reference; 0 until the data has been seen
+        self.register_buffer("is_warm", torch.tensor(False))
+        self.register_buffer("mean_metric", torch.eye(d))
+        self.register_buffer("covariate_mean", torch.zeros(n_continuous_cov))
+        self.register_buffer("covariate_spread", torch.ones(n_continuous_cov))
+        self.register_buffer("modal_categories", torch.zeros(2 + len(n_cats_per_cov), dtype=torch.int64))
+
+    @property
+    def scale(self) -> Tensor:
+        """The per-axis scale s, of geometric mean 1."""
+        return (self.log_scale - self.log_scale.mean()).exp()
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether this is a reference whose weights query mapping has frozen."""
+        return not self.decoder.output.weight.requires_grad
+
+    @torch.no_grad()
+    def initialise(self, batch: SparseBatch, covariates: Covariates) -> None:
+        """Set the references and starting values, from a sample of the training cells and all their covariates."""
+        self.library_size.copy_(batch.library_size.quantile(0.5))
+        shares = batch.counts / batch.library_size[batch.cells, 0]
+        totals = torch.zeros_like(self.decoder.output.bias).index_add_(0, batch.genes, shares)
+        log_means = (totals + 0.1 / self.library_size).log()
+        self.decoder.output.bias.copy_(log_means - log_means.mean())
+        categories = torch.cat([covariates[key] for key in (BATCH, LABELS, CATEGORICAL) if key in covariates], dim=1)
+        self.modal_categories.copy_(torch.stack([column.bincount().argmax() for column in categories.T]))
+        if CONTINUOUS in covariates:
+            spread, mean = torch.std_mean(covariates[CONTINUOUS], dim=0)
+            self.covariate_mean.copy_(mean)
+            self.covariate_spread.copy_(torch.where(spread > 0, spread, 1))
+        z = torch.randn(64, self.n_latent, device=self.device)
+        self.log_alpha.copy_(self.metric(z, self.reference_covariates(64)).diagonal(dim1=1, dim2=2).mean().log())
+
+    def reference_covariates(self, n_cells: int) -> Covariates:
+        """Return the context of a bare z: the largest batch, modal categories and mean continuous covariates."""
+        modal = self.modal_categories.expand(n_cells, -1)
+        columns = {BATCH: modal[:, :1], LABELS: modal[:, 1:2], CATEGORICAL: modal[:, 2:]}
+        columns[CONTINUOUS] = self.covariate_mean.expand(n_cells, -1)
+        return {key: values for key, values in columns.items() if values.shape[1]}
+
+    def _standardised(self, continuous: Tensor | None) -> Tensor | None:
+        return None if continuous is None else (continuous - self.covariate_mean) / self.covariate_spread
+
+    def _with_covariates(self, values: Tensor, covariates: Covariates) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if CONTINUOUS in covariates:
+            values = torch.cat([values, self._standardised(covariates[CONTINUOUS])], dim=-1)  # type: ignore[list-item]
+        return values, (covariates[BATCH], *(covariates[CATEGORICAL].split(1, 1) if CATEGORICAL in covariates else ()))
+
+    def _regular_inference(self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any) -> dict:
+        x = x.to(self.px_r.dtype)
+        return super()._regular_inference(x, batch_index, self._standardised(cont_covs), **kwargs)
+
+    def _cached_inference(self, qzm: Tensor, qzv: Tensor, **kwargs: Any) -> dict:
+        return super()._cached_inference(qzm / self.scale, qzv / self.scale.square(), **kwargs)  # stored as z
+
+    def generative(
+        self,
+        z: Tensor,
+        library: Tensor,
+        batch_index: Tensor,
+        cont_covs: Tensor | None = None,
+        transform_batch: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict:
+        """Run scVI's generative model. Its ``z`` is our u."""
+        continuous = self._standardised(None if cont_covs is None else cont_covs.to(self.device))
+        outputs = super().generative(z, library, batch_index, continuous, transform_batch=transform_batch, **kwargs)
+        if self.gene_likelihood == "poisson":
+            outputs["px"] = Poisson(outputs["px"].rate, scale=outputs["px"].scale)
+        return outputs
+
+    def log_theta(self, covariates: Covariates) -> Tensor | None:
+        """Return log θ (genes, or cells × genes), or None under the Poisson likelihood."""
+        if self.gene_likelihood == "poisson":
+            return None
+        if self.dispersion == "gene":
+            return self.px_r
+        return self.px_r.T[covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]]
+
+    def theta(self, covariates: Covariates) -> Tensor | None:
+        """Return the inverse dispersions θ, or None under the Poisson likelihood."""
+        log_theta = self.log_theta(covariates)
+        return None if log_theta is None else log_theta.exp()
+
+    def proportions(self, z: Tensor, covariates: Covariates) -> Tensor:
+        """Return softmax ρ(z), cells × genes."""
+        return self.decoder.logits(*self._with_covariates(z / self.scale, covariates)).softmax(dim=-1)
+
+    def push(self, z: Tensor, covariates: Covariates, tangents: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ρ(z), and its derivatives along tangents in z."""
+        scale = self.scale
+        return self.decoder.push(*self._with_covariates(z / scale, covariates), tangents / scale)
+
+    def metric(self, z: Tensor, covariates: Covariates, library_size: Tensor | None = None) -> Tensor:
+        """Return the pullback metric (Eq. 16), cells × d × d, by default at the reference library size."""
+        with torch.autocast(z.device.type, enabled=False):
+            logits, jacobian = self.push(z, covariates, torch.eye(self.n_latent, dtype=z.dtype, device=z.device))
+            library_size = self.library_size if library_size is None else library_size
+            return pullback_metric(logits, jacobian, library_size, self.theta(covariates))
+
+    def _posterior(self, logged: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
+        inputs, categories = self._with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
+        encoder, dtype = self.z_encoder, logged.dtype
+        hidden = encoder.encoder(inputs, *categories)
+        return encoder.mean_encoder(hidden).to(dtype), encoder.var_encoder(hidden).to(dtype).exp() + encoder.var_eps
+
+    def encode(self, counts: Tensor, covariates: Covariates) -> Tensor:
+        """Return posterior means in z."""
+        return self._posterior(counts.log1p(), covariates)[0] * self.scale
+
+    def sparse_elbo(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean reconstruction loss, the mean KL divergence and a posterior sample of u.
+
+        These are the terms of ``loss``, computed from the non-zero counts.
+        """
+        mean, variance = self._posterior(batch.dense(batch.counts.log1p(), self.px_r.shape[0]), batch.covariates)
+        u = mean + variance.sqrt() * torch.randn_like(mean)
+        logits = self.decoder.logits(*self._with_covariates(u, batch.covariates))
+        with torch.autocast(u.device.type, enabled=False):
+            reconstruction = negative_log_likelihood(logits.float(), self.log_theta(batch.covariates), batch)
+        return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
+
+    def flatness_penalty(self, u: Tensor, batch: SparseBatch, n_points: int) -> Tensor:
+        """Return the penalty, before λ, at ``n_points`` places among the cells of a shuffled mini-batch."""
+        n = min(n_points, len(u))
+        covariates = {key: values[:n] for key, values in batch.covariates.items()}
+        alpha, identity = self.log_alpha.exp(), torch.eye(self.n_latent, device=u.device)
+        if self.flatness == "absolute":
+            return (self.metric(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
+        # Paths run between cells, so that is where the space must be flat.
+        between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, device=u.device) ** X.get("pow", 1))
+        if X.get("detach"):
+            between = between.detach()
+        return (self.metric(between * self.scale, covariates) / alpha - identity).square().sum() / n
+
+
+X: dict = {}

@@ -1,0 +1,92 @@
+"""Optimisation of the flat VAE."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flatscvi._checks import whole
+from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
+from flatscvi.vae._module import FlatVAE, X
+
+WARMUP_SHARE = 0.3
+MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
+VALIDATION_POINTS = 32
+
+
+class FlatTrainingPlan(CellPlan):
+    """Minimises −ELBO + λ · penalty (Eq. 18), and learns α with it.
+
+    Parameters
+    ----------
+    module, cells
+        What to train, and on which cells.
+    lr
+        Peak learning rate. The dispersions, α and the axis scales learn ten times as fast.
+    weight_decay
+        AdamW's decay of the weight matrices.
+    n_metric_points
+        Points at which the metric is taken in each step.
+    **kwargs
+        Arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the first 30% of the
+        steps, and none if the module has been through one.
+    """
+
+    max_gradient_norm = 500.0
+
+    def __init__(
+        self,
+        module: FlatVAE,
+        cells: CellLoader,
+        *,
+        lr: float = 3e-3,
+        weight_decay: float = 0.1,
+        n_metric_points: int = 8,
+        **kwargs: Any,
+    ) -> None:
+        # Query mapping freezes weights by zeroing their gradients, which would not stop decay.
+        weight_decay = 0.0 if module.is_frozen else weight_decay
+        super().__init__(module, cells, lr=lr, weight_decay=weight_decay, **{"n_epochs_kl_warmup": None} | kwargs)
+        self.n_metric_points = whole("n_metric_points", n_metric_points)
+        self._was_warm = bool(module.is_warm)
+
+    def parameter_groups(self, parameters: list[Tensor]) -> list[dict]:
+        """Give the parameters that are logarithms, and have far to go, a higher learning rate."""
+        fast = {id(p) for p in (self.module.log_alpha, self.module.log_scale, self.module.px_r)}
+        groups = super().parameter_groups([p for p in parameters if id(p) not in fast])
+        return [*groups, {"params": [p for p in parameters if id(p) in fast], "lr": 10 * self.lr, "weight_decay": 0.0}]
+
+    def on_fit_start(self) -> None:
+        """Fit the warm-up to the length of the run."""
+        super().on_fit_start()
+        if self.n_epochs_kl_warmup is not None:
+            self.n_steps_kl_warmup = self.n_epochs_kl_warmup * self.steps_per_epoch(self.trainer.world_size)
+        elif self.n_steps_kl_warmup is None:  # type: ignore[has-type]
+            self.n_steps_kl_warmup = 0 if self._was_warm else int(X.get("warm", WARMUP_SHARE) * self.total_steps)
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the KL term has its full weight."""
+        return self.global_step >= self.n_steps_kl_warmup
+
+    @property
+    def _kl_weight(self) -> float:
+        done = 1.0 if self.is_warm else self.global_step / self.n_steps_kl_warmup
+        return self.min_kl_weight + done * (self.max_kl_weight - self.min_kl_weight)
+
+    def objective(self, batch: SparseBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return Eq. 18 and its terms."""
+        module = self.module
+        module.px_r.data.clamp_(-MAX_LOG_THETA, MAX_LOG_THETA)
+        reconstruction, kl, u = module.sparse_elbo(batch)
+        loss = reconstruction + (self._kl_weight if self.training else self.max_kl_weight) * kl
+        scalars = {"elbo": reconstruction + kl, "reconstruction_loss": reconstruction, "kl_local": kl}
+        if module.flatness_weight > 0:
+            penalty = module.flatness_penalty(u, batch, self.n_metric_points if self.training else VALIDATION_POINTS)
+            loss, scalars["flatness_penalty"] = loss + module.flatness_weight * penalty, penalty
+        return loss, scalars
+
+    def epoch_scalars(self) -> dict[str, float]:
+        """Return the KL weight and α, and note in the module whether the warm-up is over."""
+        self.module.is_warm.fill_(self.is_warm or self._was_warm)
+        alpha = {"alpha": self.module.log_alpha.exp().item()} if self.module.flatness_weight > 0 else {}
+        return {"kl_weight": self._kl_weight} | alpha
