@@ -3,12 +3,16 @@
 import json
 import logging
 import os
+import subprocess
+import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anndata as ad
 import numpy as np
+import psutil
 
 FILES = {
     "semrau": "mesc_ra_semrau2017.h5ad",
@@ -56,3 +60,42 @@ def quiet() -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric", "flatscvi"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
+
+
+def standard_folds(name: str) -> tuple[ad.AnnData, list[float]]:
+    """Return a real set as it is used for prediction, with its times in ``obs["time"]``, and the times to leave out."""
+    adata = load(name)
+    if name != "lung":
+        return adata, {"semrau": [12, 36, 60], "celegans": [300, 420, 545]}[name]
+    adata = adata[adata.obs["sort_gate"] == "CD45-"]
+    adata = adata[np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:6000])].copy()
+    means = adata.obs.groupby("stage_group", observed=True)["time"].mean().round(2)
+    adata.obs["time"] = adata.obs["stage_group"].map(means).astype(float)
+    return adata, means[["E16.5", "E_late", "P_mid"]].tolist()
+
+
+def cached_vae(name: str, adata: ad.AnnData):
+    """Return a default FlatSCVI of the data, trained once and then kept in the cache, and store its embedding."""
+    from known_truth import fit_vae
+
+    from flatscvi import FlatSCVI
+
+    if not (CACHE / name).exists():
+        fit_vae(adata).save(CACHE / name)
+    vae = FlatSCVI.load(CACHE / name, adata)
+    adata.obsm["X_flatscvi"] = vae.get_latent_representation()
+    return vae
+
+
+def measured(*command) -> tuple[float, float, str]:
+    """Run a command, and return its seconds, its peak memory in GB, and what it printed."""
+    start, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    peak, watched = 0, psutil.Process(process.pid)
+    with ThreadPoolExecutor(1) as reader:
+        output = reader.submit(process.stdout.read)
+        while process.poll() is None:
+            peak = max(peak, watched.memory_info().rss)
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - start, peak / 1e9, output.result()

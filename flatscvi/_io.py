@@ -8,6 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import anndata as ad
+import pandas as pd
 
 
 def read_data(path: str | os.PathLike) -> ad.AnnData:
@@ -19,6 +20,21 @@ def read_data(path: str | os.PathLike) -> ad.AnnData:
         return ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path, backed="r")
     except Exception as error:  # h5py, zarr and anndata each have their own errors for a foreign or cut-off file
         raise ValueError(f"{path} is not a whole AnnData .h5ad file or .zarr store ({error}).") from error
+
+
+def write_h5ad(adata: ad.AnnData, path: Path) -> None:
+    """Write data, in a form that both supported versions of anndata read. A backed AnnData stays on its own file."""
+    with ad.settings.override(allow_write_nullable_strings=True):
+        (adata.to_memory() if adata.isbacked else adata).write_h5ad(path)
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write a table. Text that a spreadsheet would run as a formula is quoted with an apostrophe."""
+
+    def as_text(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    table.astype(object).map(as_text).rename(columns=as_text).to_csv(path, index=False)
 
 
 @contextmanager

@@ -205,13 +205,18 @@ class TimeAxis:
 
     def describe(self) -> str:
         """Say how the labels were read."""
-        pairs = [f"{t:g}" if isinstance(label, Real) and abs(float(label) - t) < 1e-5 else f"{label} → {t:g}" for label, t in self.points.items()]
+        pairs = [
+            f"{t:g}" if isinstance(label, Real) and abs(float(label) - t) < 1e-5 else f"{label} → {t:g}"
+            for label, t in self.points.items()
+        ]
         return f"Time points{f' ({self.unit})' if self.unit else ''}: {', '.join(pairs)}."
 
 
 def _factorize(column: pd.Series) -> tuple[np.ndarray, Any]:
     codes, labels = pd.factorize(column)
-    blank = [i for i, label in enumerate(labels) if isinstance(label, str) and _tidy(label) in ("", "nan", "na", "none")]
+    blank = [
+        i for i, label in enumerate(labels) if isinstance(label, str) and _tidy(label) in ("", "nan", "na", "none")
+    ]
     missing = column.index[(codes < 0) | np.isin(codes, blank)]
     if len(missing):
         raise ValueError(
@@ -224,7 +229,9 @@ def _factorize(column: pd.Series) -> tuple[np.ndarray, Any]:
 def _mapped(labels: list, time_map: Mapping[Any, float], name: Any) -> list[float]:
     given = {_tidy(label): time for label, time in time_map.items()} | {plain(k): t for k, t in time_map.items()}
     times = [given.get(plain(label), given.get(_tidy(label))) for label in labels]
-    lacking = [plain(k) for k, t in zip(labels, times, strict=True) if not (isinstance(t, Real) and np.isfinite(float(t)))]
+    lacking = [
+        plain(k) for k, t in zip(labels, times, strict=True) if not (isinstance(t, Real) and np.isfinite(float(t)))
+    ]
     if lacking:
         raise ValueError(f"`time_map` needs a number for every label of obs[{name!r}], and has none for {lacking}.")
     return [float(time) for time in times if time is not None]

@@ -23,8 +23,8 @@ MIN_CELLS = 10
 
 
 def default_epochs(n_cells: int, batch_size: int) -> int:
-    """Return the default length of training: about 3,000 steps at 5,000 cells, and 15,000 at a million."""
-    steps = 3000 * max(n_cells / 5000, 0.1) ** 0.3
+    """Return the default length of training: 2,400 steps at 5,000 cells, and 20,000 at a million."""
+    steps = 2400 * max(n_cells / 5000, 0.2) ** 0.4
     return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
 
 
@@ -145,7 +145,9 @@ class CountModel(Model):
         adata = self._validate_anndata()
         batch_size = self._default_batch_size if batch_size is None else whole("batch_size", batch_size, 2)
         if _get_adata_minify_type(adata) == "latent_posterior_parameters":
-            raise ValueError("The data is minified, so it has no counts to train on. Load the model with the full data.")
+            raise ValueError(
+                "The data is minified, so it has no counts to train on. Load the model with the full data."
+            )
         train, validation, test = _split(adata.n_obs, train_size, validation_size)
         self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test
         max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)

@@ -20,7 +20,11 @@ Covariates = dict[str, Tensor]
 
 
 class DecodingModel(CountModel):
-    """A model whose module has ``library_size``, ``reference_covariates``, ``encode``, ``proportions``, ``theta``."""
+    """A model that encodes counts and decodes latent points.
+
+    Its module has the buffers ``library_size`` and ``posterior_variance``, and the methods ``reference_covariates``,
+    ``encode``, ``proportions`` and ``theta``.
+    """
 
     @property
     def reference_library_size(self) -> float:
@@ -74,6 +78,7 @@ class DecodingModel(CountModel):
         sample_counts: bool = False,
         seed: int | np.random.Generator | None = 0,
         covariates_of: Any = None,
+        posterior_spread: bool = False,
     ) -> np.ndarray:
         """Return the expression of latent points, cells × genes.
 
@@ -88,13 +93,18 @@ class DecodingModel(CountModel):
         sample_counts
             Draw counts from the likelihood instead of returning its means.
         seed
-            Seed of that draw.
+            Seed of the draws.
         covariates_of
             For each point, a cell of the model's data whose batch and covariates to use.
+        posterior_spread
+            Treat the points as posterior means, and draw each cell's state around its point with the training cells'
+            mean posterior variance. Means alone vary less than the cells that they stand for.
         """
         precise = getattr(z, "dtype", None) in (np.float64, torch.float64)
         z = points(z, self.module.n_latent)
         covariates, rng = self._context(len(z), transform_batch, covariates_of), np.random.default_rng(seed)
+        if posterior_spread:
+            z = z + self.module.posterior_variance.sqrt().cpu().numpy() * rng.normal(size=z.shape)
         sizes = np.asarray(self.reference_library_size if library_size is None else library_size, dtype=float).ravel()
         if len(sizes) not in (1, len(z)) or not (np.isfinite(sizes) & (sizes > 0)).all():
             raise ValueError("`library_size` must be one positive number, or one for each cell.")

@@ -62,7 +62,9 @@ class CellLoader:
         n_cells = len(self.cells) // world_size
         return max(1, min(ceil(n_cells / self.batch_size), n_cells // 2))
 
-    def batches(self, rng: np.random.Generator, device: Any, rank: int = 0, world_size: int = 1) -> Iterator[SparseBatch]:
+    def batches(
+        self, rng: np.random.Generator, device: Any, rank: int = 0, world_size: int = 1
+    ) -> Iterator[SparseBatch]:
         """Yield this process's share of one shuffled pass. Every process must give the same ``rng``."""
         run = 1 if self._whole is not None else ceil(self._buffer_cells / RUNS_PER_BUFFER)
         order = (rng.permutation(ceil(len(self.cells) / run))[:, None] * run + np.arange(run)).ravel()

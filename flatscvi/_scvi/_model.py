@@ -24,7 +24,7 @@ from scvi.train import Trainer
 
 from flatscvi import _keys
 from flatscvi._checks import whole
-from flatscvi._io import staged
+from flatscvi._io import staged, write_h5ad
 from flatscvi._scvi._plan import Plan, fixed_seed
 
 FORMAT_VERSION = 1
@@ -166,7 +166,7 @@ class Model(BaseModelClass):
         with staged(dir_path) as stage:
             super().save(str(stage), prefix, True, save_anndata and not backed, **kwargs)
             if backed:  # writing a backed AnnData would point it at the staged file
-                self.adata.to_memory().write_h5ad(stage / f"{prefix or ''}adata.h5ad")
+                write_h5ad(self.adata, stage / f"{prefix or ''}adata.h5ad")
 
     @classmethod
     def _check_format(cls, dir_path: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> None:

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from flatscvi._scvi._loader import CellLoader, SparseBatch
 
+AVERAGE_SHARE = 0.05  # of the schedule, over which the weights are averaged when training may stop early
+AVERAGE_EVERY = 2  # steps
+
 
 def fixed_seed() -> int:
     """Return the seed of choices that every process, and a resumed run, must make alike."""
@@ -36,7 +39,7 @@ class Plan(TrainingPlan):
     """A training plan with a decaying learning rate, which logs once an epoch and never loses its good weights.
 
     A subclass gives ``steps_per_epoch``, ``batches`` and ``objective``. With a ``validation`` loader, the plan scores
-    it after each epoch, and ends on the best weights since the warm-up.
+    it after each epoch, and ends on the best averaged weights since the warm-up.
     """
 
     max_gradient_norm = math.inf
@@ -128,7 +131,9 @@ class Plan(TrainingPlan):
         self.progress["seed"] = self.trainer.strategy.broadcast(self.progress["seed"])
 
     def on_train_start(self) -> None:
-        """Stop at once if the checkpoint is of a run that had stopped."""
+        """Start the running average, and stop at once if the checkpoint is of a run that had stopped."""
+        self._floats = [value for value in self._plain_module.state_dict().values() if value.is_floating_point()]
+        self.progress["average"] = [a.to(self.device, copy=True) for a in self.progress.get("average", self._floats)]
         self.trainer.should_stop = self._out_of_patience(self.current_epoch - 1)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -153,29 +158,48 @@ class Plan(TrainingPlan):
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             torch.nn.utils.clip_grad_norm_(parameters, self.max_gradient_norm, foreach=True)
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Update the running average of the weights."""
+        if self.keep_best and self.global_step % AVERAGE_EVERY == 0:
+            horizon = min(self.global_step / 4, AVERAGE_SHARE * self.total_steps)
+            for average, value in zip(self.progress["average"], self._floats, strict=True):
+                average.lerp_(value, min(1.0, AVERAGE_EVERY / horizon))
+
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the module for a while.
+
+        Stopping early leaves the noise of a high learning rate in the weights. It costs little likelihood, but it
+        shifts whole populations' decoded means, which is most of a prediction's error.
+        """
+        pairs = list(zip(self._floats, self.progress["average"], strict=True)) if self.keep_best else []
+        own = [value.clone() for value, _ in pairs]
+        for value, average in pairs:
+            value.copy_(average)
+        yield
+        for (value, _), saved in zip(pairs, own, strict=True):
+            value.copy_(saved)
+
+    def _validate(self) -> dict[str, float]:
         # The same noise at every epoch, so that scores differ only because the weights do.
         with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)
             self.eval()
-            yield
-            self.train()
-
-    def _validate(self) -> dict[str, float]:
-        with self._evaluating():
             for batch in self.validation.batches(np.random.default_rng(0), self.device):
                 loss, scalars = self.objective(batch)
                 named = {"validation_loss": loss, "steps": torch.ones_like(loss)}
                 self._add(named | {f"{k}_validation": v for k, v in scalars.items()})
+            self.train()
         return self._take_means()
 
     def on_train_epoch_end(self) -> None:
         """Validate, record the epoch, keep the weights if they are good, and decide whether to stop."""
         if not self._sums:
             return
-        scalars = self._take_means() | (self._validate() if self.validation else {}) | self.epoch_scalars()
-        weights = self._weights()
+        scalars = self._take_means()
+        with self._averaged():
+            scalars |= (self._validate() if self.validation else {}) | self.epoch_scalars()
+            weights = self._weights()
         if not (np.isfinite(list(scalars.values())).all() and all(w.isfinite().all() for w in weights.values())):
             self.progress["diverged"] = self.trainer.should_stop = True
             return

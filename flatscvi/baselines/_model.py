@@ -38,7 +38,9 @@ class GeodesicAE(DecodingModel):
         for key in ("batch_key", "categorical_covariate_keys", "continuous_covariate_keys"):
             if self.get_setup_arg(key):
                 raise ValueError(f"GeodesicAE has no batch correction. Set the data up without `{key}`.")
-        self.module = GeodesicAEModule(self.summary_stats.n_vars, whole("n_hidden", n_hidden), whole("n_latent", n_latent))
+        self.module = GeodesicAEModule(
+            self.summary_stats.n_vars, whole("n_hidden", n_hidden), whole("n_latent", n_latent)
+        )
         self._model_summary_string = f"GeodesicAE model with n_hidden: {n_hidden}, n_latent: {n_latent}."
         self.init_params_ = self._get_init_params(locals())
 

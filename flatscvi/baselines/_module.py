@@ -35,6 +35,7 @@ class GeodesicAEModule(BaseModuleClass):
             for n_in, n_out in ((n_genes, n_latent), (n_latent, n_genes))
         )
         self.register_buffer("library_size", torch.zeros(()))
+        self.register_buffer("posterior_variance", torch.zeros(n_latent))  # a code is exact
 
     def logged(self, counts: Tensor) -> Tensor:
         """Return log(1 + counts scaled to the reference library size)."""

@@ -35,7 +35,7 @@ def simulate(
     times
         Collection times, in days.
     depth
-        Median total count of a cell. By default 0.8 per gene, which leaves about three quarters of the entries zero.
+        Median total count of a cell. By default 0.8 per gene, which leaves about two thirds of the entries zero.
     growth
         Log growth per day of cells on branch A. Those on B don't divide.
     arms
@@ -54,7 +54,8 @@ def simulate(
       ``fate_probability`` (of A) and ``true_growth_rate``.
     - ``obsm``: ``true_state`` (maturity, branch, and nuisance axes) and its ``true_velocity`` per day.
     - ``var["driver"]``: the fate that a gene drives, or ``"none"``.
-    - ``varm["true_velocity"]``: genes × times, the mean change per day of a cell's expected counts at ``depth``.
+    - ``varm["true_velocity"]``: genes × times, the mean change per day of a cell's expected counts, at the median
+      total count.
     """
     days = np.unique(np.asarray(times, dtype=float))
     if len(days) < 2 or not np.isfinite(days).all():
@@ -70,17 +71,20 @@ def simulate(
 
     blocks, gene_velocity = [], np.zeros((len(days), n_genes))
     for rows in np.array_split(np.arange(n_cells), -(-n_cells * n_genes // CHUNK_ENTRIES)):
-        shares, change = genes.express(state[rows], velocity[rows], sample_effects[obs["sample"].cat.codes.to_numpy()[rows]])
+        shares, change = genes.express(
+            state[rows], velocity[rows], sample_effects[obs["sample"].cat.codes.to_numpy()[rows]]
+        )
         counts = rng.poisson(rng.gamma(genes.theta, sizes[rows, None] * shares / genes.theta))
         counts[counts.sum(axis=1) == 0, genes.base.argmax()] = 1  # an empty droplet would not have been called a cell
         blocks.append(sparse.csr_matrix(counts.astype(np.float32)))
-        gene_velocity += (obs["day"].to_numpy()[rows] == days[:, None]) @ (depth * change)
+        gene_velocity += (obs["day"].to_numpy()[rows] == days[:, None]) @ change
 
     var = pd.DataFrame({"driver": pd.Categorical(genes.driver)}, index=[f"gene_{g}" for g in range(n_genes)])
     adata = AnnData(sparse.vstack(blocks, format="csr"), obs=obs if arms else obs.drop(columns="condition"), var=var)
     adata.layers["counts"] = adata.X.copy()
     adata.obsm["true_state"], adata.obsm["true_velocity"] = state, velocity
-    adata.varm["true_velocity"] = gene_velocity.T / obs["day"].value_counts().loc[days].to_numpy()
+    median_total = np.median(np.asarray(adata.X.sum(axis=1)))
+    adata.varm["true_velocity"] = median_total * gene_velocity.T / obs["day"].value_counts().loc[days].to_numpy()
     adata.uns["time_unit"] = "days"
     return adata
 
@@ -90,7 +94,9 @@ def _cells(
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     span, grid = np.ptp(days), _branching.GRID
     shares = np.cumsum(rng.uniform(0.7, 1.3, len(days)))
-    point = np.sort(np.append(np.arange(len(days)), np.searchsorted(shares, np.linspace(0, shares[-1], n_cells - len(days)))))
+    point = np.sort(
+        np.append(np.arange(len(days)), np.searchsorted(shares, np.linspace(0, shares[-1], n_cells - len(days))))
+    )
     progress = (days[point] - days[0]) / span
     arm = np.where(point == 0, 0, rng.integers(len(arms), size=n_cells))
     sample = arm * n_samples + rng.integers(n_samples, size=n_cells)
@@ -129,17 +135,21 @@ class _Genes:
         n_drivers = max(2, min(20, n_genes // 15))
         self.driver = rng.permutation(["A"] * n_drivers + ["B"] * n_drivers + ["none"] * (n_genes - 2 * n_drivers))
         plain = self.driver == "none"
-        self.base = np.where(plain, rng.normal(0, 1.4, n_genes), rng.normal(0.3, 0.4, n_genes))
+        self.base = np.where(plain, rng.normal(0, 1.4, n_genes), rng.normal(0.5, 0.4, n_genes))
         self.theta = rng.lognormal(1.5, 0.5, n_genes)
         sizes = np.array([2.0, 0.8, 0, 0] + [0.35] * N_NUISANCE)[:, None]
-        self.loadings = sizes * rng.normal(size=(len(sizes), n_genes)) * (rng.random((len(sizes), n_genes)) < 0.3) * plain
-        self.loadings[2:4] = rng.uniform(1.2, 2.2, n_genes) * (self.driver == np.array([["A"], ["B"]]))
+        self.loadings = (
+            sizes * rng.normal(size=(len(sizes), n_genes)) * (rng.random((len(sizes), n_genes)) < 0.3) * plain
+        )
+        self.loadings[2:4] = rng.uniform(1.5, 2.5, n_genes) * (self.driver == np.array([["A"], ["B"]]))
 
     def express(self, state: np.ndarray, velocity: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each gene's share of a cell's counts, and its rate of change."""
         maturity, branch = state[:, 0], state[:, 1]
         sides = np.column_stack([branch, -branch])
-        programmes = np.column_stack([maturity - 0.5, np.sin(np.pi * maturity), np.logaddexp(0, 4 * sides) / 4, state[:, 2:]])
+        programmes = np.column_stack(
+            [maturity - 0.5, np.sin(np.pi * maturity), np.logaddexp(0, 4 * sides) / 4, state[:, 2:]]
+        )
         rates = np.column_stack(
             [
                 velocity[:, 0],

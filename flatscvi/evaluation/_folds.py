@@ -50,7 +50,9 @@ class Fold:
         Whether the left-out cells are hidden from the choice of genes and the representation too.
     """
 
-    def __init__(self, matrix: Any, obs: pd.DataFrame, cells: Cells, time: float, n_top_genes: int, strict: bool) -> None:
+    def __init__(
+        self, matrix: Any, obs: pd.DataFrame, cells: Cells, time: float, n_top_genes: int, strict: bool
+    ) -> None:
         self.time, self.strict = time, strict
         seen = np.flatnonzero((cells.time != time) | (not strict))
         ranked = np.sort(np.random.default_rng(0).permutation(seen)[:RANKING_CELLS])
@@ -88,5 +90,7 @@ def targets(cells: Cells, time: float) -> list[Target]:
             if min(len(earlier), len(held), len(later)) >= MIN_CELLS:
                 name = " / ".join(str(label) for label in (condition, group) if label is not None) or "all"
                 rest = np.concatenate(of_group[:k] + of_group[k + 1 :])
-                found.append(Target(name, condition, group, held, earlier, later, rest, start, (time - start) / (end - start)))
+                found.append(
+                    Target(name, condition, group, held, earlier, later, rest, start, (time - start) / (end - start))
+                )
     return found

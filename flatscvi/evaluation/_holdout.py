@@ -33,9 +33,16 @@ def holdout(
     adata: AnnData,
     time_key: str,
     times: Sequence[Any] | None = None,
-    methods: Sequence[str | Mapping[str, Mapping]] | Mapping[str, Mapping] = ("flat", "nbvae", "pca_ot", "previous", "mixture"),
+    methods: Sequence[str | Mapping[str, Mapping]] | Mapping[str, Mapping] = (
+        "flat",
+        "nbvae",
+        "pca_ot",
+        "previous",
+        "mixture",
+    ),
     seeds: Sequence[int] | int = (0,),
     *,
+    max_folds: int | None = None,
     protocol: Literal["strict", "paper"] = "strict",
     layer: str | None = None,
     batch_key: str | None = None,
@@ -68,6 +75,8 @@ def holdout(
         hold the models' arguments, and ``vae_train`` and ``flow_train`` those of their ``train``.
     seeds
         Seeds of the repeats, or how many.
+    max_folds
+        Leave out at most this many of the times, evenly spread.
     protocol
         ``"strict"`` hides the time point from every fitted step. Under ``"paper"`` the choice of genes and the
         representation see it, cells are pushed from the previous time only, and latents are standardised by the
@@ -99,14 +108,24 @@ def holdout(
     settings = {NOISE_FLOOR: None} | read_methods(methods)
     seeds = [whole("seeds", seed, 0) for seed in (range(seeds) if isinstance(seeds, int) else seeds)]
     vae_keys = {"batch_key": batch_key, "labels_key": labels_key}
-    covariates = {"categorical_covariate_keys": categorical_covariate_keys, "continuous_covariate_keys": continuous_covariate_keys}
-    flow_keys = {"condition_key": condition_key, "couple_within": couple_within, "sample_key": sample_key, "growth_key": growth_key}
+    covariates = {
+        "categorical_covariate_keys": categorical_covariate_keys,
+        "continuous_covariate_keys": continuous_covariate_keys,
+    }
+    flow_keys = {
+        "condition_key": condition_key,
+        "couple_within": couple_within,
+        "sample_key": sample_key,
+        "growth_key": growth_key,
+    }
 
     axis = TimeAxis.from_column(obs_column(adata, time_key), time_map)
     cells = Cells.read(adata, {"time_key": time_key} | flow_keys, axis, np.empty((adata.n_obs, 0)))
     used = [*vae_keys.values(), *flow_keys.values(), *(key for keys in covariates.values() for key in keys or [])]
     obs = pd.DataFrame({key: obs_column(adata, key).array for key in used if key} | {_keys.TIME: cells.time})
     left_out = _left_out(cells, axis, times)
+    if max_folds is not None and len(left_out) > whole("max_folds", max_folds):
+        left_out = [part[len(part) // 2].item() for part in np.array_split(left_out, max_folds)]
     for key in [] if allow_confounded_batches else filter(None, [batch_key, *(categorical_covariate_keys or [])]):
         for kept in (cells.time != time for time in left_out):
             unconfounded(obs[key][kept], cells.time[kept], f"obs[{key!r}]")
@@ -124,7 +143,9 @@ def holdout(
     train_kwargs = {"enable_progress_bar": False} | (train_kwargs or {})
 
     rows: list[list] = []
-    runner = _Runner(matrix, obs, cells, n_top_genes, protocol == "strict", (vae_keys | covariates, flow_keys, train_kwargs))
+    runner = _Runner(
+        matrix, obs, cells, n_top_genes, protocol == "strict", (vae_keys | covariates, flow_keys, train_kwargs)
+    )
     try:
         for time, seed, name in (bar := tqdm(jobs, disable=not progress, unit="job")):
             bar.set_description(f"Time {time:g}, seed {seed}, {name}")
@@ -163,16 +184,19 @@ def _fingerprint(matrix: Any, obs: pd.DataFrame) -> str:
 class _Runner:
     """Runs jobs, keeping the fold, scorers and representations while consecutive jobs share them."""
 
-    def __init__(self, matrix: Any, obs: pd.DataFrame, cells: Cells, n_top_genes: int, strict: bool, keys: tuple) -> None:
+    def __init__(
+        self, matrix: Any, obs: pd.DataFrame, cells: Cells, n_top_genes: int, strict: bool, keys: tuple
+    ) -> None:
         self._data, self._options, self._keys = (matrix, obs, cells), (n_top_genes, strict), keys
         self._current: tuple = (None, None)
+        self._trained: dict = {}
 
     def run(self, time: float, seed: int, name: str, settings: dict | None) -> list[list]:
         if time != self._current[0]:
             self._fold = Fold(*self._data, time, *self._options)
         fold = self._fold
         if (time, seed) != self._current:
-            self._trainer = Trainer(fold, seed, *self._keys)
+            self._trainer = Trainer(fold, seed, *self._keys, trained={} if fold.strict else self._trained)
             self._scorers = [Scorer(fold, target, seed) for target in fold.targets]
         self._current = (time, seed)
 
@@ -189,5 +213,7 @@ class _Runner:
                 scores = {name: scorer.noise_floor()}
             else:
                 scores = {name: scorer.score(BASELINES[name](fold, target, np.random.default_rng(seed)))}
-            rows += [[time, target.name, m, seed, *key, value] for m, found in scores.items() for key, value in found.items()]
+            rows += [
+                [time, target.name, m, seed, *key, value] for m, found in scores.items() for key, value in found.items()
+            ]
         return rows

@@ -18,7 +18,11 @@ from flatscvi.evaluation._scorer import N_CELLS, Prediction
 from flatscvi.flow import LatentFlowModel
 from flatscvi.vae import FlatSCVI
 
-_MODELS: dict[str, dict] = {"flat": {}, "nbvae": {"vae": {"flatness_weight": 0}}, "geodesic_ae": {"model": "geodesic_ae"}}
+_MODELS: dict[str, dict] = {
+    "flat": {},
+    "nbvae": {"vae": {"flatness_weight": 0}},
+    "geodesic_ae": {"model": "geodesic_ae"},
+}
 METHODS = (*_MODELS, *BASELINES)
 SETTINGS = ("model", "vae", "vae_train", "flow", "flow_train")
 
@@ -51,16 +55,21 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 class Trainer:
-    """Trains the models of one fold and seed. Methods that differ only in their flow share a representation."""
+    """Trains the models of one fold and seed. Methods that differ only in their flow share a representation.
 
-    def __init__(self, fold: Fold, seed: int, vae_keys: dict, flow_keys: dict, train_kwargs: dict) -> None:
+    ``trained`` keeps the representations. Under the paper's protocol they see every cell, so folds can share it too.
+    """
+
+    def __init__(
+        self, fold: Fold, seed: int, vae_keys: dict, flow_keys: dict, train_kwargs: dict, trained: dict
+    ) -> None:
         self.fold, self.seed = fold, seed
         self._vae_keys, self._flow_keys, self._train_kwargs = vae_keys, flow_keys, train_kwargs
-        self._representations: dict[str, tuple[Any, np.ndarray]] = {}
+        self._representations: dict[str, tuple[Any, np.ndarray]] = trained
 
     def representation(self, settings: dict) -> tuple[Any, np.ndarray]:
         """Return the trained model, and its embedding of all the fold's cells."""
-        key = repr([settings.get(name) for name in ("model", "vae", "vae_train")])
+        key = repr([self.seed] + [settings.get(name) for name in ("model", "vae", "vae_train")])
         if key not in self._representations:
             fold, is_flat = self.fold, settings.get("model", "flat") == "flat"
             cls, adata = FlatSCVI if is_flat else GeodesicAE, fold.as_anndata(fold.seen)
@@ -92,6 +101,6 @@ class Trainer:
         like = np.searchsorted(fold.seen, fold.training[sources])  # real cells come in batches, so predicted ones do
 
         def counts(depth: float, rng: np.random.Generator) -> np.ndarray:
-            return model.decode(z.astype(np.float32), depth, sample_counts=True, seed=rng, covariates_of=like)
+            return model.decode(z.astype(np.float32), depth, None, True, rng, covariates_of=like, posterior_spread=True)
 
         return Prediction(counts, z, embedding)

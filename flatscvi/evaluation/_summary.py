@@ -77,7 +77,9 @@ def _verdict(by_seed: pd.DataFrame, floor: float) -> str:
     else:
         said.append(f"{main!r} is no better than the mixture of the neighbouring time points.")
         if means["mixture"] <= floor:
-            said.append("The mixture is itself within sampling noise of the real cells, so this data can't rank methods.")
+            said.append(
+                "The mixture is itself within sampling noise of the real cells, so this data can't rank methods."
+            )
     if {"flat", "nbvae"} <= set(means.index):
         helped = _beats(by_seed, "flat", "nbvae")
         said.append(f"Against the plain NB-VAE, flattening {'helped' if helped else 'did not help'} here.")

@@ -8,4 +8,13 @@ from flatscvi.flow._model import LatentFlowModel
 from flatscvi.flow._module import FlowModule
 from flatscvi.flow._trainingplan import FlowTrainingPlan
 
-__all__ = ["DEFAULT_DIFFUSION", "Cells", "Course", "Design", "FlowModule", "FlowTrainingPlan", "LatentFlowModel", "Lineage"]
+__all__ = [
+    "DEFAULT_DIFFUSION",
+    "Cells",
+    "Course",
+    "Design",
+    "FlowModule",
+    "FlowTrainingPlan",
+    "LatentFlowModel",
+    "Lineage",
+]

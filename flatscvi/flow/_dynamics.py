@@ -10,10 +10,10 @@ from torch import Tensor
 from flatscvi._checks import non_negative, some
 from flatscvi.flow._cells import Cells
 from flatscvi.flow._design import Course, Design, Segment
-from flatscvi.flow._module import FlowModule
+from flatscvi.flow._module import SCORE_NOISE, FlowModule
 from flatscvi.transport import integrate, integrate_stochastic, systematic_sample
 
-DEFAULT_DIFFUSION = 0.5
+DEFAULT_DIFFUSION = 1.0
 MAX_DIFFUSION = 100.0
 MIN_STEPS = 12  # of a stochastic path over a whole interval
 CHUNK_CELLS = 65_536
@@ -67,7 +67,7 @@ class Dynamics:
             return integrate(velocity, x, entry, leave)
         variance = float(diffusion * self.diffusion_unit * segment.gap) / self.scale**2
         # The score is as steep as 1/σ², and a step that spreads by more than σ would overshoot it.
-        n_steps = ceil(abs(leave - entry) * max(MIN_STEPS, variance / self.module.score_sigma**2))
+        n_steps = ceil(abs(leave - entry) * max(MIN_STEPS, variance / SCORE_NOISE**2))
         return integrate_stochastic(velocity, score, x, entry, leave, variance, n_steps, generator)
 
     def velocity(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
@@ -91,7 +91,13 @@ class Dynamics:
         return total / (high - low)
 
     def population(
-        self, course: Course, time: float, n_cells: int | None, group: Any, start: float | None, rng: np.random.Generator
+        self,
+        course: Course,
+        time: float,
+        n_cells: int | None,
+        group: Any,
+        start: float | None,
+        rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return cells at any time, and the observed cell that each comes from.
 

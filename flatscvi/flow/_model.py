@@ -37,8 +37,7 @@ class LatentFlowModel(QueryMixin):
     sigma
         Noise around the paths (Eq. 9), as a share of the latent's standard deviation.
     unbalanced
-        Let cells grow and die, so that a change in composition need not be explained by movement. By default it is
-        on if there is a ``growth_key``.
+        Let cells grow and die, so that a change in composition need not be explained by movement.
     growth_penalty
         How much unbalanced couplings charge for growth that departs from the prior. Large values approach balanced.
     n_hidden, n_layers
@@ -59,22 +58,20 @@ class LatentFlowModel(QueryMixin):
         adata: AnnData | None = None,
         interpolation: Literal["linear", "spline"] = "linear",
         sigma: float = 0.1,
-        unbalanced: bool | None = None,
-        growth_penalty: float = 0.25,
+        unbalanced: bool = True,
+        growth_penalty: float = 0.3,
         n_hidden: int = 128,
         n_layers: int = 3,
         registry: dict | None = None,
     ) -> None:
         super().__init__(adata, registry)
         one_of("interpolation", interpolation, ["linear", "spline"])
-        one_of("unbalanced", unbalanced, [True, False, None])
+        one_of("unbalanced", unbalanced, [True, False])
         if non_negative("growth_penalty", growth_penalty) < 0.01:
             raise ValueError("`growth_penalty` must be at least 0.01.")
-        has_prior = self.get_setup_arg("growth_key") is not None
-        self.interpolation, self.growth_penalty = interpolation, growth_penalty
-        self.unbalanced = has_prior if unbalanced is None else unbalanced
+        self.interpolation, self.unbalanced, self.growth_penalty = interpolation, unbalanced, growth_penalty
         self._network = (whole("n_hidden", n_hidden), whole("n_layers", n_layers), non_negative("sigma", sigma))
-        self._grows = self.unbalanced or has_prior
+        self._grows = unbalanced or self.get_setup_arg("growth_key") is not None
         self._model_summary_string = (
             f"LatentFlowModel with interpolation: {interpolation}, sigma: {sigma}, unbalanced: {self.unbalanced}, "
             f"n_hidden: {n_hidden}, n_layers: {n_layers}."
@@ -191,7 +188,7 @@ class LatentFlowModel(QueryMixin):
         pairs = solve_pairs(x, cells.growth_prior, design, relaxation, self.interpolation == "spline", fixed_seed())
         plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **plan_kwargs or {})
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
-        max_epochs = round(16 * design.n_segments**0.35) if max_epochs is None else max_epochs
+        max_epochs = round(13 * design.n_segments**0.35) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
 
 

@@ -5,9 +5,8 @@ from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from flatscvi.flow._pairs import X
 
-LEAST_SCORE_NOISE = 0.1  # a population has no score until it is blurred
+SCORE_NOISE = 0.1  # a population has no score until it is blurred
 
 
 class _Network(nn.Module):
@@ -18,9 +17,11 @@ class _Network(nn.Module):
 
     def __init__(self, n_input: int, n_output: int, n_segments: int, n_hidden: int, n_layers: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(n_hidden if i else n_input, n_hidden, bias=False) for i in range(n_layers))
+        self.layers = nn.ModuleList(
+            nn.Linear(n_hidden if i else n_input, n_hidden, bias=False) for i in range(n_layers)
+        )
         self.output = nn.Linear(n_hidden, n_output)
-        self.biases = nn.Parameter(X.get("binit", 0.3) * torch.randn(n_segments, 2, n_layers, n_hidden))
+        self.biases = nn.Parameter(0.3 * torch.randn(n_segments, 2, n_layers, n_hidden))
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
@@ -38,7 +39,7 @@ class FlowModule(BaseModuleClass):
 
     def __init__(self, n_latent: int, n_segments: int, n_hidden: int, n_layers: int, sigma: float, grows: bool) -> None:
         super().__init__()
-        self.sigma, self.score_sigma = sigma, max(sigma, LEAST_SCORE_NOISE)
+        self.sigma = sigma
         self.velocity = _Network(n_latent, n_latent, n_segments, n_hidden, n_layers)
         self.denoiser = _Network(n_latent, n_latent, n_segments, max(n_hidden // 2, 2 * n_latent), 2)
         self.growth = _Network(n_latent, 1, n_segments, 64, 2) if grows else None
@@ -46,7 +47,7 @@ class FlowModule(BaseModuleClass):
 
     def score(self, x: Tensor, segment: Tensor | int, s: Tensor) -> Tensor:
         """Return ∇ log p of the population."""
-        return self.denoiser(x, segment, s) / self.score_sigma
+        return self.denoiser(x, segment, s) / SCORE_NOISE
 
     def log_growth(self, x: Tensor, segment: Tensor | int) -> Tensor:
         """Return the log of the number of descendants, at an interval's end, of cells at its start."""
@@ -61,7 +62,7 @@ class FlowModule(BaseModuleClass):
         # Each point is blurred by +ε and by −ε, which cancels most of the gradient's noise.
         half = position.shape[1] // 2
         noise = torch.cat([noise[:, :half], -noise[:, :half]], dim=1)
-        blurred = position[:, :half].repeat(1, 2, 1) + self.score_sigma * noise
+        blurred = position[:, :half].repeat(1, 2, 1) + SCORE_NOISE * noise
         return {"flow_loss": flow, "score_loss": (self.denoiser(blurred, segment, s) + noise).square().mean()}
 
     def growth_loss(self, segment: Tensor, x: Tensor, log_growth: Tensor) -> Tensor:

@@ -15,8 +15,7 @@ from torch import Tensor
 from flatscvi.flow._design import Course, Design, Part, Segment
 from flatscvi.transport import draw_partners, exact_plan, relaxed_marginal, spline_slopes, systematic_sample
 
-X: dict = {}
-BLOCK_CELLS = 256
+BLOCK_CELLS = 512
 FROM_SOURCE, FROM_TARGET = 0, 1
 
 
@@ -39,10 +38,12 @@ def solve_pairs(
     x: np.ndarray, growth_prior: np.ndarray, design: Design, relaxation: float | None, spline: bool, seed: int
 ) -> Pairs:
     """Match cells over every interval. No matrix is larger than a block, however many cells there are."""
-    n_pairs = int(256 * np.clip(X.get("blocks", 256) // design.n_segments, 8, X.get("maxblocks", 32)))
+    n_pairs = BLOCK_CELLS * int(np.clip(64 // design.n_segments, 3, 8))
 
     def solve(segment: Segment) -> tuple[np.ndarray, np.ndarray]:
-        return _solve_segment(x, growth_prior, segment, relaxation, n_pairs, np.random.default_rng([seed, segment.number]))
+        return _solve_segment(
+            x, growth_prior, segment, relaxation, n_pairs, np.random.default_rng([seed, segment.number])
+        )
 
     import ot  # noqa: F401  (once, before the threads need it)
 
@@ -74,7 +75,7 @@ def _solve_part(
     x: np.ndarray, log_prior: np.ndarray, part: Part, relaxation: float | None, n_pairs: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return 2 × pairs × (source, target), and pairs × 1 of log growth."""
-    size = X.get("block", BLOCK_CELLS)
+    size = BLOCK_CELLS
     n_blocks = 1 if max(len(part.source), len(part.target)) <= size else ceil(n_pairs / size)
     n_draws = ceil(n_pairs / n_blocks)
     level = logsumexp(log_prior[part.source]) - np.log(len(part.source))  # snapshots can't show the overall growth
@@ -86,7 +87,9 @@ def _solve_part(
             mass = relaxed_marginal(x[source], x[target], mass, relaxation)
         plan = exact_plan(cdist(x[source], x[target], "sqeuclidean"), mass)
         i, j = np.arange(n_draws) % len(source), np.arange(n_draws) % len(target)
-        ends.append([[source[i], target[draw_partners(plan, i, rng)]], [source[draw_partners(plan.T, j, rng)], target[j]]])
+        ends.append(
+            [[source[i], target[draw_partners(plan, i, rng)]], [source[draw_partners(plan.T, j, rng)], target[j]]]
+        )
         log_growth.append(np.log(mass[i] * len(source)) + level)
     return np.concatenate(ends, axis=-1).transpose(0, 2, 1), np.concatenate(log_growth)[:, None]
 

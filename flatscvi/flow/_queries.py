@@ -101,7 +101,12 @@ class QueryMixin(Model):
         return self.evaluate(function, z, own_times, labels, condition)
 
     def evaluate(
-        self, function: Callable[[np.ndarray, Course, float], np.ndarray], z: np.ndarray, times: Any, labels: Any, condition: Any
+        self,
+        function: Callable[[np.ndarray, Course, float], np.ndarray],
+        z: np.ndarray,
+        times: Any,
+        labels: Any,
+        condition: Any,
     ) -> np.ndarray:
         """Apply ``function(z, course, time)`` to points, at their times and in the arms of their labels or ``condition``."""
         if condition is not None:
@@ -130,7 +135,13 @@ class QueryMixin(Model):
         return self._points(read_latent(adata, keys["latent_key"])[rows]), times, labels
 
     def get_velocity(
-        self, adata: AnnData | None = None, indices: Any = None, *, z: Any = None, time: Any = None, condition: Any = None
+        self,
+        adata: AnnData | None = None,
+        indices: Any = None,
+        *,
+        z: Any = None,
+        time: Any = None,
+        condition: Any = None,
     ) -> np.ndarray:
         """Return velocities, cells × d, in latent units per unit of time.
 
@@ -150,7 +161,13 @@ class QueryMixin(Model):
         return self._per_cell(self.dynamics.velocity, adata, indices, z, time, condition)
 
     def get_growth_rate(
-        self, adata: AnnData | None = None, indices: Any = None, *, z: Any = None, time: Any = None, condition: Any = None
+        self,
+        adata: AnnData | None = None,
+        indices: Any = None,
+        *,
+        z: Any = None,
+        time: Any = None,
+        condition: Any = None,
     ) -> np.ndarray:
         """Return each cell's fitted log growth per unit of time, over the interval that follows it (or the last one).
 
@@ -163,7 +180,13 @@ class QueryMixin(Model):
         return self._per_cell(self.dynamics.growth_rate, adata, indices, z, time, condition)
 
     def transport(
-        self, z: Any, start_time: Any, end_time: Any, condition: Any = None, diffusion: float = 0.0, seed: int | None = 0
+        self,
+        z: Any,
+        start_time: Any,
+        end_time: Any,
+        condition: Any = None,
+        diffusion: float = 0.0,
+        seed: int | None = 0,
     ) -> np.ndarray:
         """Return where latent points at ``start_time`` are at ``end_time``, which may be earlier.
 

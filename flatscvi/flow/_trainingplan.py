@@ -31,7 +31,14 @@ class FlowTrainingPlan(Plan):
     """
 
     def __init__(
-        self, module: FlowModule, pairs: Pairs, batch_size: int, *, lr: float = 1e-2, weight_decay: float = 0.01, **kwargs: Any
+        self,
+        module: FlowModule,
+        pairs: Pairs,
+        batch_size: int,
+        *,
+        lr: float = 1e-2,
+        weight_decay: float = 0.01,
+        **kwargs: Any,
     ) -> None:
         module.growth_level.copy_(pairs.log_growth.logsumexp(dim=1) - math.log(pairs.log_growth.shape[1]))
         super().__init__(module, lr=lr, weight_decay=weight_decay, **kwargs)

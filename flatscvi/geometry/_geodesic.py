@@ -54,7 +54,11 @@ def geodesic(
         gain = energy[active] - new_energy
         better = gain > 0
         moved = active[better]
-        curves[moved], energy[moved], direction[moved] = trial.detach()[better], new_energy[better], new_direction[better]
+        curves[moved], energy[moved], direction[moved] = (
+            trial.detach()[better],
+            new_energy[better],
+            new_direction[better],
+        )
         step[active] *= torch.where(better, 1.2, 0.4)
         active = active[~(gain.abs() <= tolerance * energy[active])]
         if not len(active):

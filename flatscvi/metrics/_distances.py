@@ -60,7 +60,11 @@ def mmd(
     width = bandwidth or (np.median(pdist(x)) if kernel == "rbf" else 1) or 1
 
     def mean_kernel(a: np.ndarray, b: np.ndarray, same: bool) -> float:
-        values = np.exp(-cdist(a, b, "sqeuclidean") / (2 * width**2)) if kernel == "rbf" else (a @ b.T / a.shape[1] + 1) ** degree
+        values = (
+            np.exp(-cdist(a, b, "sqeuclidean") / (2 * width**2))
+            if kernel == "rbf"
+            else (a @ b.T / a.shape[1] + 1) ** degree
+        )
         return float((values.sum() - values.trace()) / (len(a) * (len(a) - 1)) if same else values.mean())
 
     return mean_kernel(x, x, True) + mean_kernel(y, y, True) - 2 * mean_kernel(x, y, False)

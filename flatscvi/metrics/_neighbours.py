@@ -45,7 +45,9 @@ def velocity_consistency(
     one_of("similarity", similarity, ["cosine", "pearson"])
     z, velocity = points(z), points(velocity, name="velocity")
     if len(z) != len(velocity) or len(z) <= whole("k", k):
-        raise ValueError(f"`z` and `velocity` need the same cells, more than {k}; they have {len(z)} and {len(velocity)}.")
+        raise ValueError(
+            f"`z` and `velocity` need the same cells, more than {k}; they have {len(z)} and {len(velocity)}."
+        )
     rows = np.random.default_rng(seed).permutation(len(z))[:max_cells]
     z, velocity = z[rows], velocity[rows]
     if similarity == "pearson":

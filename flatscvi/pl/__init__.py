@@ -1,0 +1,21 @@
+"""Plots of AnnData and frames. As in scanpy, each takes ``ax`` and returns the axes that it drew on."""
+
+from flatscvi.pl._charts import arms, drivers, gene_trends, history, holdout
+from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, paths, predicted, velocity
+from flatscvi.pl._sankey import sankey
+
+__all__ = [
+    "arms",
+    "drivers",
+    "embedding",
+    "fates",
+    "gene_trends",
+    "geodesics",
+    "geometry",
+    "history",
+    "holdout",
+    "paths",
+    "predicted",
+    "sankey",
+    "velocity",
+]

@@ -49,7 +49,9 @@ def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = No
     counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
     keep = np.diff(counts.indptr) > 0
     if not keep.all():
-        logger.warning(f"Dropped {(~keep).sum():,} cells with no counts in the chosen genes: {some(adata.obs_names[~keep])}.")
+        logger.warning(
+            f"Dropped {(~keep).sum():,} cells with no counts in the chosen genes: {some(adata.obs_names[~keep])}."
+        )
         counts = counts[keep]
     return AnnData(
         counts,

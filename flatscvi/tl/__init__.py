@@ -3,7 +3,7 @@
 from flatscvi.evaluation import HoldoutSummary, holdout, summarize_holdout
 from flatscvi.tl._arms import compare_fates, compare_trends
 from flatscvi.tl._cellrank import cellrank_kernel
-from flatscvi.tl._fates import ancestors, descendants, fate_probabilities, transition_table
+from flatscvi.tl._fates import ancestors, cluster_flows, descendants, fate_probabilities, transition_table
 from flatscvi.tl._genes import driver_genes, gene_trends, gene_velocity, observed_trends
 from flatscvi.tl._perturb import perturb
 from flatscvi.tl._predict import predict, transfer_labels
@@ -12,6 +12,7 @@ __all__ = [
     "HoldoutSummary",
     "ancestors",
     "cellrank_kernel",
+    "cluster_flows",
     "compare_fates",
     "compare_trends",
     "descendants",

@@ -51,7 +51,9 @@ def _compare(
         others = {arm: c.populations[c.knot(time)] for arm, c in courses.items() if time in c.times}
         others = {arm: rows for arm, rows in others.items() if not np.array_equal(rows, base.populations[k])}
         control = per_sample(base.populations[k], k) if others else None
-        tables |= {(arm, time): difference_of_means(per_sample(rows, k), control, level) for arm, rows in others.items()}
+        tables |= {
+            (arm, time): difference_of_means(per_sample(rows, k), control, level) for arm, rows in others.items()
+        }
     if not tables:
         raise ValueError(f"No other arm was sampled at any of the times of {reference!r}, so none can be compared.")
     return pd.concat(tables, names=["condition", "time"]).reset_index()
@@ -90,7 +92,9 @@ def compare_fates(
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray:
         is_last = k == len(lineage.landmarks) - 1
-        return (one_hot(labels[rows], columns) if is_last else fates_at(lineage, labels, columns, z[rows], k)).mean(axis=0)
+        return (one_hot(labels[rows], columns) if is_last else fates_at(lineage, labels, columns, z[rows], k)).mean(
+            axis=0
+        )
 
     return _compare(flow, reference, level, columns, summarise)
 

@@ -45,7 +45,9 @@ def cellrank_kernel(
     try:
         from cellrank.kernels import RealTimeKernel, VelocityKernel
     except ImportError as error:
-        raise ImportError("CellRank is optional. Install flatscvi with its `cellrank` extra, on Python 3.12+.") from error
+        raise ImportError(
+            "CellRank is optional. Install flatscvi with its `cellrank` extra, on Python 3.12+."
+        ) from error
     import scanpy as sc
 
     cells, key = flow.cells, flow.get_setup_arg("latent_key")
@@ -65,6 +67,8 @@ def cellrank_kernel(
         kernel = VelocityKernel(adata, attr="obsm", xkey=key, vkey=_keys.VELOCITY)
         return kernel.compute_transition_matrix(similarity="cosine", show_progress_bar=False)
     lineage = flow.get_lineage(condition, diffusion, seed, max_landmarks=len(rows))
-    couplings = {(s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)}
+    couplings = {
+        (s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)
+    }
     kernel = RealTimeKernel(adata, _keys.TIME, couplings)
     return kernel.compute_transition_matrix(threshold=None, self_transitions="connectivities", conn_kwargs=neighbours)

@@ -127,7 +127,9 @@ def _relatives(
     sources = {k: mass for k, mass in sources.items() if k == end or (k < end) == forward}
     if not sources:
         side, other = ("before", "ancestors") if forward else ("after", "descendants")
-        raise ValueError(f"None of these cells is in this arm at or {side} time {course.times[end]:g}. Try `tl.{other}`.")
+        raise ValueError(
+            f"None of these cells is in this arm at or {side} time {course.times[end]:g}. Try `tl.{other}`."
+        )
     mass = _follow(lineage, sources, end, forward)[:, 0]
     name = f"{'descendants' if forward else 'ancestors'} at time {course.times[end]:g}"
     return pd.Series(mass / mass.sum(), known.index[course.populations[end]], name=name)
@@ -159,3 +161,30 @@ def ancestors(
 ) -> pd.Series:
     """Return how the ancestors of ``cells`` are spread over an earlier time point's cells. See :func:`descendants`."""
     return _relatives(flow, cells, time, condition, diffusion, seed, forward=False)
+
+
+def cluster_flows(
+    flow: LatentFlowModel,
+    cluster_key: str,
+    condition: Any = None,
+    diffusion: float = DEFAULT_DIFFUSION,
+    seed: int | None = 0,
+) -> dict[tuple[float, float], pd.DataFrame]:
+    """Return the movement between clusters over every interval, for :func:`flatscvi.pl.sankey`.
+
+    Each interval's frame has a row per pair of clusters, ``from`` and ``to``. ``earlier_share`` is the share of all
+    the earlier cells that make that step, and ``later_share`` that of all the later cells that made it. They differ
+    where cells grow. Arguments are as for :func:`fate_probabilities`.
+    """
+    labels, course, flows = clusters(flow, cluster_key), flow.dynamics.design.course(condition), {}
+    for k, segment in enumerate(course.segments):
+        ends = (segment.start, segment.end)
+        onward, back = (
+            transition_table(flow, cluster_key, *times, condition, diffusion, seed).mul(
+                pd.Series(labels[rows]).value_counts(normalize=True).loc[lambda share: share > 0].to_dict(), axis=0
+            )
+            for times, rows in zip((ends, ends[::-1]), course.populations[k : k + 2], strict=True)
+        )
+        steps = pd.MultiIndex.from_product([onward.index, onward.columns], names=["from", "to"]).to_frame(index=False)
+        flows[ends] = steps.assign(earlier_share=onward.to_numpy().ravel(), later_share=back.to_numpy().T.ravel())
+    return flows

@@ -89,7 +89,10 @@ def gene_trends(
         nearness = np.interp(grid, course.times, np.arange(len(course.times)) == k)
         chosen, repeats = np.unique(systematic_sample(weights[k], whole("n_cells", n_cells), rng), return_counts=True)
         rows = course.populations[k][chosen]
-        for stops in (np.flatnonzero((nearness > 0) & (grid >= start)), np.flatnonzero((nearness > 0) & (grid < start))[::-1]):
+        for stops in (
+            np.flatnonzero((nearness > 0) & (grid >= start)),
+            np.flatnonzero((nearness > 0) & (grid < start))[::-1],
+        ):
             path = flow.get_trajectories(join.cells.z[rows], [start, *grid[stops]], condition)[1:].astype(np.float32)
             for stop, z in zip(stops, path, strict=True):
                 means = vae.decode(z, covariates_of=join.covariates_of(rows))[:, genes]
@@ -156,16 +159,24 @@ def driver_genes(
     fates = known if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)).tolist()
     for fate in fates:
         one_of("fates", fate, known, "A fate is a cluster of the last time point.")
-    rows = np.arange(len(cells.z)) if condition is None else np.sort(np.concatenate(design.course(condition).populations))
+    rows = (
+        np.arange(len(cells.z)) if condition is None else np.sort(np.concatenate(design.course(condition).populations))
+    )
     low, high = (-np.inf, np.inf) if time_window is None else sorted(map(flow.axis.resolve, time_window))
     inside = (cells.time[rows] >= low) & (cells.time[rows] <= high)
     if not inside.any():
         raise ValueError(f"No cells were observed from time {low:g} to {high:g}. {flow.axis.describe()}")
-    rows, chance = rows[inside], fate_probabilities(flow, cluster_key, diffusion, condition, seed)[fates].to_numpy()[inside]
+    rows, chance = (
+        rows[inside],
+        fate_probabilities(flow, cluster_key, diffusion, condition, seed)[fates].to_numpy()[inside],
+    )
 
     strata = pd.DataFrame({name: getattr(cells, name)[rows] for name in ("time", "condition", "group")})
     stratum = strata.groupby(list(strata), dropna=False, sort=False).ngroup().to_numpy()
-    member, sizes = sparse.csc_matrix((np.ones(len(rows)), (stratum, np.arange(len(rows))))), np.bincount(stratum)[:, None]
+    member, sizes = (
+        sparse.csc_matrix((np.ones(len(rows)), (stratum, np.arange(len(rows))))),
+        np.bincount(stratum)[:, None],
+    )
     chance = chance - (member @ chance / sizes)[stratum]
     products, sums, squares = (np.zeros((n, len(join.genes))) for n in (len(fates), len(sizes), 1))
     for part, block in join.counts(rows):

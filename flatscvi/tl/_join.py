@@ -64,7 +64,9 @@ class Join:
                 "further since. Use the original, or store `vae.get_latent_representation()` and train a new flow."
             )
         if not verdicts:
-            warnings.warn("The models share no cells with counts, so it is unchecked that they belong together.", stacklevel=3)
+            warnings.warn(
+                "The models share no cells with counts, so it is unchecked that they belong together.", stacklevel=3
+            )
 
     def _try(self, flow: LatentFlowModel, adata: Any) -> bool | None:
         """Return whether the VAE embeds this data's cells as the flow has them, or None if it can't tell."""

@@ -68,5 +68,7 @@ def perturb(
     def fates(z: np.ndarray, course: Any, time: float) -> np.ndarray:
         return fates_at(flow.get_lineage(course.condition, diffusion, seed), labels, columns, z, course.knot(time))
 
-    old, new = (flow.evaluate(fates, np.vstack(z), cells.time[rows], cells.condition[rows], condition) for z in (before, after))
+    old, new = (
+        flow.evaluate(fates, np.vstack(z), cells.time[rows], cells.condition[rows], condition) for z in (before, after)
+    )
     return pd.DataFrame(new - old, cells.index[rows], pd.Index(list(columns), name=cluster_key))

@@ -41,15 +41,18 @@ def predict(
 
     Returns
     -------
-    Sampled counts in ``X``, their means in ``layers["mean"]``, the latent in ``obsm`` under the flow's
-    ``latent_key``, and in ``obs`` the ``time``, the ``source_cell`` and its ``source_time``, and any arm and group.
+    The latent in ``obsm`` under the flow's ``latent_key``; its decoded means in ``layers["mean"]``; counts in ``X``,
+    drawn with the posterior's spread around the latent as well as the likelihood's noise; and
+    in ``obs`` the ``time``, the ``source_cell`` and its ``source_time``, and any arm and group.
     """
     join, rng = Join(flow, vae), np.random.default_rng(seed)
     if n_cells is not None:
-        fits_in_memory((whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds.")
+        fits_in_memory(
+            (whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds."
+        )
     z, sources = flow.sample(time, n_cells, condition, group, start_time, rng, return_sources=True)
     z, cells = z.astype(np.float32), join.cells
-    counts = sparse.csr_matrix(vae.decode(z, library_size, transform_batch, sample_counts=True, seed=rng))
+    counts = sparse.csr_matrix(vae.decode(z, library_size, transform_batch, True, rng, posterior_spread=True))
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
     obs[_keys.PREDICTED_TIME] = obs[flow.get_setup_arg("time_key")] = moment = flow.axis.resolve(time)
@@ -79,7 +82,10 @@ def transfer_labels(flow: LatentFlowModel, predicted: AnnData, key: str, n_neigh
     times, observed = obs_column(predicted, _keys.PREDICTED_TIME).to_numpy(), np.unique(cells.time)
     codes, confidence = np.zeros(len(z), int), np.zeros(len(z))
     for time in np.unique(times):
-        sides = [observed[observed <= time].max(initial=observed[0]), observed[observed >= time].min(initial=observed[-1])]
+        sides = [
+            observed[observed <= time].max(initial=observed[0]),
+            observed[observed >= time].min(initial=observed[-1]),
+        ]
         real = np.isin(cells.time, sides)
         voter = KNeighborsClassifier(min(whole("n_neighbors", n_neighbors), real.sum()), algorithm="brute")
         voter.fit(flow.dynamics.standardised(cells.z[real]), labels.codes[real])

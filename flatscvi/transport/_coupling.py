@@ -37,7 +37,7 @@ def relaxed_marginal(x0: np.ndarray, x1: np.ndarray, prior: np.ndarray, relaxati
     prior, x1 = prior / prior.sum(), x1 - x1.mean(axis=0)
     target, blur, mass = np.full(len(x1), 1 / len(x1)), BLUR * relaxation, prior
     unit = (x0.var(axis=0).sum() + x1.var(axis=0).sum()) or 1.0
-    for _ in range(X.get("rounds", 2)):
+    for _ in range(2):
         cost = cdist(x0 - mass @ x0, x1, "sqeuclidean") / (unit * blur)
         cost = np.minimum(cost - cost.min(axis=0), 200)  # neither step moves the optimum; both prevent underflow
         with warnings.catch_warnings():
@@ -52,9 +52,6 @@ def relaxed_marginal(x0: np.ndarray, x1: np.ndarray, prior: np.ndarray, relaxati
     return mass / mass.sum()
 
 
-X: dict = {}
-
-
 def draw_partners(plan: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Draw a column for each of ``rows``, in proportion to that row of the plan."""
     row, column = np.nonzero(plan > 0)
@@ -66,7 +63,9 @@ def systematic_sample(weights: np.ndarray, n: int, rng: np.random.Generator) -> 
     """Draw ``n`` positions in proportion to ``weights``, with as few repeats as that allows."""
     order = rng.permutation(len(weights))
     ends = np.cumsum(weights[order])
-    return rng.permutation(order[np.searchsorted(ends, (np.arange(n) + rng.uniform(0.01, 0.99)) / max(n, 1) * ends[-1])])
+    return rng.permutation(
+        order[np.searchsorted(ends, (np.arange(n) + rng.uniform(0.01, 0.99)) / max(n, 1) * ends[-1])]
+    )
 
 
 def balance(links: sparse.csr_array, source: np.ndarray, n_rounds: int = 10) -> sparse.csr_array:

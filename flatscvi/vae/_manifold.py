@@ -47,7 +47,9 @@ class ManifoldMixin(DecodingModel):
             result[rows] = change.cpu().numpy()[:, genes]
         return result
 
-    def _metrics(self, adata: AnnData | None, indices: Any, z: Any, transform_batch: Any) -> tuple[int, Iterator[Tensor]]:
+    def _metrics(
+        self, adata: AnnData | None, indices: Any, z: Any, transform_batch: Any
+    ) -> tuple[int, Iterator[Tensor]]:
         if z is None:
             z, covariates = self.get_latent_representation(adata, indices), self._covariates(adata, indices)
             if transform_batch is not None:
@@ -92,7 +94,9 @@ class ManifoldMixin(DecodingModel):
         columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])
 
-    def _geodesics(self, z_start: Any, z_end: Any, n_points: int, transform_batch: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _geodesics(
+        self, z_start: Any, z_end: Any, n_points: int, transform_batch: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         d, n_points = self.module.n_latent, whole("n_points", n_points, 2)
         start, end = points(z_start, d, "z_start"), points(z_end, d, "z_end")
         if len(start) != len(end):

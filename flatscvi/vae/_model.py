@@ -15,7 +15,7 @@ from flatscvi.vae._module import CATEGORICAL, FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
 DEFAULT_WEIGHT = {"relative": 10.0, "absolute": 1.0}
-REFERENCE_CELLS = 1024  # on which the mean metric is taken
+REFERENCE_CELLS = 1024  # on which the mean metric and posterior variance are taken
 INFERENCE_BATCH = 1024
 
 
@@ -120,7 +120,10 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
     def _after_training(self) -> None:
         if self.module.is_frozen:  # a query keeps its reference's geometry
             return
-        mean = torch.from_numpy(self.get_pullback_metric(indices=np.sort(self.train_indices_[:REFERENCE_CELLS])).mean(0))
+        cells = np.sort(self.train_indices_[:REFERENCE_CELLS])
+        variance = self.get_latent_representation(indices=cells, return_dist=True)[1]
+        self.module.posterior_variance.copy_(torch.from_numpy(variance.mean(axis=0)))
+        mean = torch.from_numpy(self.get_pullback_metric(indices=cells).mean(axis=0))
         self.module.mean_metric.copy_(mean)
         if self.module.flatness_weight == 0:
             self.module.log_alpha.data.copy_(mean.diagonal().mean().log())

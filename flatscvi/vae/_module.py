@@ -56,6 +56,7 @@ class FlatVAE(VAE):
         self.register_buffer("library_size", torch.zeros(()))  # the reference; 0 until the data has been seen
         self.register_buffer("is_warm", torch.tensor(False))
         self.register_buffer("mean_metric", torch.eye(d))
+        self.register_buffer("posterior_variance", torch.ones(d))  # in z, the mean over training cells
         self.register_buffer("covariate_mean", torch.zeros(n_continuous_cov))
         self.register_buffer("covariate_spread", torch.ones(n_continuous_cov))
         self.register_buffer("modal_categories", torch.zeros(2 + len(n_cats_per_cov), dtype=torch.int64))
@@ -102,7 +103,9 @@ class FlatVAE(VAE):
             values = torch.cat([values, self._standardised(covariates[CONTINUOUS])], dim=-1)  # type: ignore[list-item]
         return values, (covariates[BATCH], *(covariates[CATEGORICAL].split(1, 1) if CATEGORICAL in covariates else ()))
 
-    def _regular_inference(self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any) -> dict:
+    def _regular_inference(
+        self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any
+    ) -> dict:
         x = x.to(self.px_r.dtype)
         return super()._regular_inference(x, batch_index, self._standardised(cont_covs), **kwargs)
 
@@ -184,10 +187,5 @@ class FlatVAE(VAE):
         if self.flatness == "absolute":
             return (self.metric(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
         # Paths run between cells, so that is where the space must be flat.
-        between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, device=u.device) ** X.get("pow", 1))
-        if X.get("detach"):
-            between = between.detach()
+        between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, device=u.device))
         return (self.metric(between * self.scale, covariates) / alpha - identity).square().sum() / n
-
-
-X: dict = {}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from flatscvi._checks import whole
 from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
-from flatscvi.vae._module import FlatVAE, X
+from flatscvi.vae._module import FlatVAE
 
 WARMUP_SHARE = 0.3
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
@@ -61,7 +61,7 @@ class FlatTrainingPlan(CellPlan):
         if self.n_epochs_kl_warmup is not None:
             self.n_steps_kl_warmup = self.n_epochs_kl_warmup * self.steps_per_epoch(self.trainer.world_size)
         elif self.n_steps_kl_warmup is None:  # type: ignore[has-type]
-            self.n_steps_kl_warmup = 0 if self._was_warm else int(X.get("warm", WARMUP_SHARE) * self.total_steps)
+            self.n_steps_kl_warmup = 0 if self._was_warm else int(WARMUP_SHARE * self.total_steps)
 
     @property
     def is_warm(self) -> bool:

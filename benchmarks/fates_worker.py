@@ -1,0 +1,45 @@
+"""Fate probabilities from a latent, by flatscvi or moscot, in a process of its own. Imports are not timed."""
+
+import json
+import sys
+import time
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+
+method, data = sys.argv[1], np.load(sys.argv[2])
+obs = pd.DataFrame({"time": data["time"], "cluster": pd.Categorical(data["cluster"])}).rename(index=str)
+adata, times = ad.AnnData(data["z"], obs=obs, obsm={"X_flatscvi": data["z"]}), np.unique(data["time"])
+
+if method == "flatscvi":
+    from flatscvi import LatentFlowModel, tl
+
+    start = time.perf_counter()
+    LatentFlowModel.setup_anndata(adata, "time")
+    flow = LatentFlowModel(adata)
+    flow.train(enable_progress_bar=False)
+    fate = tl.fate_probabilities(flow, "cluster")["A"].to_numpy()
+else:
+    from moscot.problems.time import TemporalProblem
+
+    start = time.perf_counter()
+    problem = TemporalProblem(adata).prepare("time", joint_attr="X_flatscvi").solve()
+    pulled = [
+        problem.pull(
+            times[0],
+            times[-1],
+            "cluster",
+            name,
+            normalize=False,
+            scale_by_marginals=True,
+            return_all=True,
+            key_added=None,
+        )
+        for name in "AB"
+    ]
+    a, b = (np.concatenate([np.ravel(masses[t]) for t in times]) for masses in pulled)
+    fate = a / (a + b)
+committed = (data["cluster"] != "progenitor") & (data["time"] < times[-1])
+agreement = float(((fate > 0.5) == (data["cluster"] == "A"))[committed].mean())
+print(json.dumps({"seconds": time.perf_counter() - start, "committed cells that keep their fate": round(agreement, 3)}))

@@ -1,0 +1,112 @@
+"""The command's arguments."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import NoReturn
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _label_and_time(text: str) -> tuple[str, float]:
+    label, _, time = text.rpartition("=")
+    try:
+        return label, float(time)
+    except ValueError:
+        raise ArgumentTypeError(f"expected LABEL=NUMBER, not {text!r}") from None
+
+
+def _shard(text: str) -> tuple[int, int]:
+    try:
+        index, count = map(int, text.split("/"))
+    except ValueError:
+        raise ArgumentTypeError(f"expected I/N, such as 0/8, not {text!r}") from None
+    return index, count
+
+
+def _devices(text: str) -> int | str:
+    return int(text) if text.lstrip("-").isdigit() else text
+
+
+def _add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("data", type=_path, metavar="DATA", help="raw counts, as .h5ad or .zarr; never changed")
+    parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="folder to write to")
+    add = parser.add_argument_group("the data").add_argument
+    add("--time-key", required=True, metavar="KEY", help="obs column of collection times: 3, E14.5, 'Day 7', 6h, ...")
+    add("--time-map", nargs="+", type=_label_and_time, metavar="LABEL=TIME", help="times of ambiguous labels")
+    add("--layer", help="layer with the counts, if they are not in X")
+    add("--batch-key", metavar="KEY", help="obs column of batches to correct for")
+    add("--allow-confounded-batches", action="store_true", help="accept batches that each belong to one time")
+    add("--condition-key", metavar="KEY", help="obs column of treatment arms")
+    add("--sample-key", metavar="KEY", help="obs column of replicates, over which arms are compared")
+    add("--couple-within", metavar="KEY", help="obs column of groups that cells can't leave: donors, sort gates")
+    add("--growth-key", metavar="KEY", help="obs column of prior log growth per unit of time")
+    add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, keep the most variable (2000)")
+
+
+def _add_training(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("training").add_argument
+    add("--n-latent", type=int, default=10, metavar="D", help="dimension of the latent space (10)")
+    add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10)")
+    add("--interpolation", choices=["linear", "spline"], default="linear", help="paths between time points (linear)")
+    add("--balanced", action="store_true", help="explain all change by movement, and none by growth")
+    add("--max-epochs", type=int, metavar="N", help="length of the VAE's training (chosen from the number of cells)")
+    add("--seed", type=int, default=0, help="seed of everything (0)")
+    add("--accelerator", default="auto", help="auto, cpu, gpu or mps")
+    add("--devices", type=_devices, default="auto", help="how many devices, or which: 0,1")
+
+
+def build_parser() -> ArgumentParser:
+    """Return the parser of all subcommands."""
+    parser = _Parser(prog="flatscvi", description="Learn how cells move through a single-cell RNA-seq time course.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
+        sub.add_argument("--debug", action="store_true", help="show the traceback of an error")
+        return sub
+
+    demo = command("demo", "run the whole job on a simulated time course")
+    demo.add_argument("--out", type=_path, default=Path("flatscvi_demo"), metavar="DIR", help="(flatscvi_demo)")
+    _add_training(demo)
+
+    run = command("run", "train both models, and write them, the results and a report")
+    _add_data(run)
+    add = run.add_argument_group("questions").add_argument
+    add("--cluster-key", metavar="KEY", help="obs column of clusters: adds fates and driver genes")
+    add("--reference", metavar="ARM", help="the arm that others are compared with (the first time point's)")
+    add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
+    _add_training(run)
+
+    predict = command("predict", "predict the cells of any time from a saved run")
+    add = predict.add_argument
+    add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
+    add("--time", nargs="+", required=True, help="one or more times or labels")
+    add("--out", type=_path, required=True, metavar="FILE", help=".h5ad file to write")
+    add("--n-cells", type=int, metavar="N", help="cells per time (about as many as were observed)")
+    add("--condition", help="the arm, if there are several")
+    add("--group", help="one of the --couple-within groups")
+    add("--cluster-key", metavar="KEY", help="label the predicted cells from this obs column")
+    add("--seed", type=int, default=0, help="(0)")
+    add("--accelerator", default="auto", help="auto, cpu, gpu or mps")
+
+    holdout = command("holdout", "test predictions on time points that the models never see")
+    _add_data(holdout)
+    add = holdout.add_argument_group("the test").add_argument
+    add("--times", nargs="+", help="time points to leave out (every inner one)")
+    add(
+        "--methods", nargs="+", default=["flat", "nbvae", "pca_ot", "previous", "mixture"], help="those, or geodesic_ae"
+    )
+    add("--flatness-weights", nargs="+", type=float, default=[], metavar="λ", help="more values of λ to compare")
+    add("--seeds", type=int, default=1, metavar="N", help="number of repeats (1)")
+    add("--protocol", choices=["strict", "paper"], default="strict", help="paper: the VAE sees the left-out cells")
+    add("--shard", type=_shard, metavar="I/N", help="do the I-th of N parts, from 0; run again without it to merge")
+    _add_training(holdout)
+    return parser

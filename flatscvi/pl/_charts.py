@@ -1,0 +1,121 @@
+"""Plots of frames."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from flatscvi.evaluation import summarize_holdout
+from flatscvi.pl._style import PALETTE, category_colours, panel, panels, side_legend, text
+
+MAX_PANELS = 24
+_CURVES = {
+    "−ELBO": ["elbo_train", "elbo_validation"],
+    "Flatness penalty": ["flatness_penalty_train", "flatness_penalty_validation"],
+    "α": ["alpha"],
+    "Flow loss": ["flow_loss_train"],
+    "Score loss": ["score_loss_train"],
+    "Geodesic loss": ["geodesic_loss_train", "geodesic_loss_validation"],
+}
+
+
+def history(history: Mapping[str, pd.DataFrame], ax: Any = None) -> list[Axes]:
+    """Plot a model's ``history``, a panel per quantity."""
+    curves = {title: [key for key in keys if key in history] for title, keys in _CURVES.items() if keys[0] in history}
+    for axes, (title, keys) in zip(grid := panels(ax, len(curves)), curves.items(), strict=True):
+        for key in keys:
+            axes.plot(history[key].index + 1, history[key][key], label=key.rpartition("_")[2])
+        settled = np.concatenate([history[key][key].to_numpy()[len(history[key]) // 20 :] for key in keys])
+        margin = 0.05 * np.ptp(settled) + 1e-9  # the first epochs are so far off that they would flatten the rest
+        axes.set(title=title, xlabel="epoch", ylim=(settled.min() - margin, settled.max() + margin))
+        if len(keys) > 1:
+            axes.legend(frameon=False)
+    return grid
+
+
+def _few(names: Any, what: str) -> list:
+    if len(names := list(dict.fromkeys(names))) > MAX_PANELS:
+        raise ValueError(f"{len(names):,} {what} are too many to plot. Choose at most {MAX_PANELS}.")
+    return names
+
+
+def gene_trends(
+    trends: pd.DataFrame | Mapping[Any, pd.DataFrame],
+    observed: pd.DataFrame | Mapping[Any, pd.DataFrame] | None = None,
+    ax: Any = None,
+) -> list[Axes]:
+    """Plot :func:`flatscvi.tl.gene_trends` as lines and :func:`flatscvi.tl.observed_trends` as dots, a panel per gene.
+
+    To compare lineages or arms, give each as a dictionary of frames by name.
+    """
+    lines, dots = ({"": t} if isinstance(t, pd.DataFrame) else t or {} for t in (trends, observed))
+    genes, colours = _few(next(iter(lines.values())), "genes"), category_colours(lines)
+    for axes, gene in zip(grid := panels(ax, len(genes), (3.2, 2.5)), genes, strict=True):
+        for name, table in lines.items():
+            axes.plot(table[gene], color=colours[name])
+            if name in dots:
+                axes.plot(dots[name][gene], "o", color=colours[name], markersize=4)
+        axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, None))
+    if len(lines) > 1:
+        side_legend(grid[min(len(grid), 4) - 1], colours)
+    return grid
+
+
+def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Axes:
+    """Plot :func:`flatscvi.tl.driver_genes` as a heat map of each fate's top genes against every fate."""
+    top, fates = list(dict.fromkeys(table.loc[table["rank"] <= n_genes, "gene"])), list(dict.fromkeys(table["fate"]))
+    grid = table[table["gene"].isin(top)].pivot_table("correlation", "fate", "gene").loc[fates, top]
+    ax, limit = panel(ax, (min(3 + 0.2 * len(top), 18), 1.7 + 0.25 * len(fates))), np.abs(grid.to_numpy()).max()
+    image = ax.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.set_xticks(range(len(top)), map(text, top), rotation=90, fontsize="small")
+    ax.set_yticks(range(len(fates)), map(text, fates))
+    ax.set_ylabel("fate")
+    ax.figure.colorbar(image, ax=ax, label="correlation with fate", pad=0.02)
+    return ax
+
+
+def arms(comparison: pd.DataFrame, ax: Any = None) -> list[Axes]:
+    """Plot :func:`flatscvi.tl.compare_fates` or ``compare_trends``: each arm's difference from the reference.
+
+    Bars are the intervals. A point with too few samples for one is hollow.
+    """
+    key = "fate" if "fate" in comparison else "gene"
+    features, colours = _few(comparison[key], f"{key}s"), category_colours(comparison["condition"].unique())
+    nudge = 0.015 * np.ptp(comparison["time"])
+    for axes, feature in zip(grid := panels(ax, len(features)), features, strict=True):
+        axes.axhline(0, color="grey", linewidth=0.8)
+        for k, (arm, rows) in enumerate(comparison[comparison[key] == feature].groupby("condition", sort=False)):
+            x, y = rows["time"] + k * nudge, rows["difference"]
+            axes.errorbar(x, y, rows["high"] - y, color=colours[arm], capsize=2)
+            faces = ["white" if np.isnan(high) else colours[arm] for high in rows["high"]]
+            axes.scatter(x, y, facecolors=faces, edgecolors=[colours[arm]], zorder=3)
+        axes.set(
+            title=text(feature), xlabel="time", ylabel=f"{'share' if key == 'fate' else 'count'}, less the reference's"
+        )
+    side_legend(grid[min(len(grid), 4) - 1], colours, "arm")
+    return grid
+
+
+def holdout(results: pd.DataFrame, ax: Any = None) -> list[Axes]:
+    """Plot :func:`flatscvi.tl.holdout`, a panel per group: each method's mean as a bar, and each fold as a dot.
+
+    The grey band is the noise floor: the mean size of the distance between two halves of the real cells.
+    """
+    table = summarize_holdout(results).table
+    energy = results[(results["space"] == "genes") & (results["metric"] == "energy")]
+    groups = _few(table.index.get_level_values("group"), "groups")
+    for axes, group in zip(grid := panels(ax, len(groups), (6, 3.2), 2), groups, strict=True):
+        means, rows = table.loc[group, "mean"].drop("noise_floor", errors="ignore"), energy[energy["group"] == group]
+        axes.barh(range(len(means)), means, color=[PALETTE[0] if m == "flat" else PALETTE[10] for m in means.index])
+        for k, method in enumerate(means.index):
+            folds = rows[rows["method"] == method].groupby("time")["value"].mean()
+            axes.scatter(folds, np.full(len(folds), k), color="black", s=10, zorder=3)
+        if len(floor := rows.loc[rows["method"] == "noise_floor", "value"]):
+            axes.axvspan(0, floor.abs().mean(), color="grey", alpha=0.5, linewidth=0, label="noise floor")
+            axes.legend(frameon=False, loc="upper right")
+        axes.set_yticks(range(len(means)), map(text, means.index))
+        axes.set(xlabel="energy distance to the left-out cells (lower is better)", ylim=(len(means) - 0.4, -0.6))
+        axes.set_title("" if group == "all" else text(group))
+    return grid

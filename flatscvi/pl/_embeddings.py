@@ -1,0 +1,160 @@
+"""Plots over an embedding.
+
+``basis`` is an ``obsm`` key, with or without its ``X_``; by default the latent's principal components are shown.
+``color`` is an ``obs`` column.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from scipy.ndimage import gaussian_filter
+
+from flatscvi import _keys
+from flatscvi._checks import one_of
+from flatscvi.pl._style import panel, panels, text
+from flatscvi.pl._view import View
+
+_FLAT_VALUES = {
+    "condition_number": "1",
+    "vor": "0",
+    "relative_magnification_factor": "1",
+    "magnification_factor": "even",
+}
+
+
+def embedding(
+    adata: AnnData,
+    color: str | None = None,
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the cells, coloured by an ``obs`` column, on ``basis`` or by default the latent's principal components."""
+    View(adata, basis, latent_key).draw(ax := panel(ax), color)
+    return ax
+
+
+def _per_cell(adata: AnnData, table: pd.DataFrame) -> pd.DataFrame:
+    return table if table.index.equals(adata.obs_names) else table.reindex(adata.obs_names)
+
+
+def geometry(
+    adata: AnnData,
+    table: pd.DataFrame,
+    color: str = "condition_number",
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot a column of :meth:`flatscvi.FlatSCVI.get_geometry` over the cells, to see where the space is not flat."""
+    one_of("color", color, list(_FLAT_VALUES))
+    values, label = _per_cell(adata, table)[color], f"{color.replace('_', ' ')} ({_FLAT_VALUES[color]} if flat)"
+    View(adata, basis, latent_key).draw(ax := panel(ax), values, label, cmap="magma_r", vmax=values.quantile(0.99))
+    return ax
+
+
+def geodesics(
+    adata: AnnData,
+    curves: np.ndarray,
+    color: str | None = None,
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the curves of :meth:`flatscvi.FlatSCVI.get_geodesic` beside the straight lines between their ends."""
+    view, ax = View(adata, basis, latent_key), panel(ax)
+    view.draw(ax, color)
+    lines = np.linspace(curves[:, 0], curves[:, -1], curves.shape[1], axis=1)
+    ax.add_collection(LineCollection(list(view.place(curves)), colors="#e6550d", linewidths=2.2))
+    ax.add_collection(LineCollection(list(view.place(lines)), colors="black", linewidths=0.9, linestyles="dashed"))
+    ax.scatter(*view.place(curves[:, [0, -1]]).reshape(-1, 2).T, color="black", s=12, zorder=3)
+    ax.set_title("Geodesics (orange) and straight lines (dashed)")
+    return ax
+
+
+def velocity(
+    adata: AnnData,
+    color: str | None = None,
+    basis: str | None = None,
+    velocity_key: str = _keys.VELOCITY,
+    latent_key: str = _keys.LATENT,
+    density: float = 1.3,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot streamlines of the velocities in ``obsm[velocity_key]``, averaged over nearby cells."""
+    if velocity_key not in adata.obsm:
+        raise KeyError(f"adata.obsm has no {velocity_key!r}. Store `flow.get_velocity()` there first.")
+    view, ax = View(adata, basis, latent_key), panel(ax)
+    view.draw(ax, color, alpha=0.6)
+    arrows = view.shift(np.asarray(adata.obsm[velocity_key]))
+    edges = [
+        np.linspace(low, high + 1e-9, 61) for low, high in zip(view.xy.min(axis=0), view.xy.max(axis=0), strict=True)
+    ]
+    n, u, v = (gaussian_filter(np.histogram2d(*view.xy.T, edges, weights=w)[0].T, 1.5) for w in (None, *arrows.T))
+    u, v = (np.ma.masked_where(n < 0.15 * len(view.xy) / n.size, w / np.maximum(n, 1e-9)) for w in (u, v))
+    speed = np.hypot(u, v).filled(0)
+    width = 0.4 + 1.1 * np.minimum(speed / max(np.percentile(speed[~u.mask], 90), 1e-30), 1)
+    x, y = ((e[1:] + e[:-1]) / 2 for e in edges)
+    ax.streamplot(x, y, u, v, color="#222222", linewidth=width, density=density, arrowsize=0.9)
+    return ax
+
+
+def paths(
+    adata: AnnData,
+    trajectories: np.ndarray,
+    color: str | None = None,
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    max_paths: int = 100,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the paths of :meth:`flatscvi.LatentFlowModel.get_trajectories`, from an open to a filled dot."""
+    view, ax = View(adata, basis, latent_key), panel(ax)
+    view.draw(ax, color, alpha=0.6)
+    xy = view.place(trajectories[:, np.random.default_rng(0).permutation(trajectories.shape[1])[:max_paths]])
+    ax.add_collection(LineCollection(list(xy.transpose(1, 0, 2)), colors="#222222", linewidths=0.6, alpha=0.6))
+    ax.scatter(*xy[0].T, facecolor="white", edgecolor="black", linewidths=0.6, s=14, zorder=3)
+    ax.scatter(*xy[-1].T, color="black", s=10, zorder=3)
+    ax.set_title("Paths of cells, from ○ to ●")
+    return ax
+
+
+def predicted(
+    adata: AnnData,
+    prediction: AnnData,
+    color: str | None = None,
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the cells of :func:`flatscvi.tl.predict` over the real ones, which ``color`` colours."""
+    view, ax = View(adata, basis, latent_key), panel(ax)
+    view.draw(ax, color, alpha=0.5)
+    shown = prediction.obsm[latent_key][:: 1 + prediction.n_obs // 2000]
+    ax.scatter(*view.place(shown).T, color="#d7191c", edgecolor="white", linewidths=0.2, s=9, rasterized=True)
+    times = ", ".join(f"{t:g}" for t in np.unique(prediction.obs[_keys.PREDICTED_TIME]))
+    ax.set_title(f"Cells predicted for time {times} (red)")
+    return ax
+
+
+def fates(
+    adata: AnnData,
+    probabilities: pd.DataFrame,
+    fates: Sequence[Any] | None = None,
+    basis: str | None = None,
+    latent_key: str = _keys.LATENT,
+    ax: Any = None,
+) -> list[Axes]:
+    """Plot :func:`flatscvi.tl.fate_probabilities`, a panel per fate. By default the 8 commonest are shown."""
+    view, table = View(adata, basis, latent_key), _per_cell(adata, probabilities)
+    shown = list(table.mean().nlargest(8).index if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)))
+    for axes, fate in zip(grid := panels(ax, len(shown)), shown, strict=True):
+        one_of("fates", fate, list(table))
+        view.draw(axes, table[fate], "probability", cmap="viridis", vmin=0, vmax=1)
+        axes.set_title(f"Becomes {text(fate)}")
+    return grid

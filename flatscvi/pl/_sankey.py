@@ -1,0 +1,60 @@
+"""Clusters over time."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+
+from flatscvi.pl._style import category_colours, panel, side_legend, text
+
+GAP = 0.12  # between a column's clusters, in all
+BAR = 0.06
+
+
+def sankey(
+    tables: Mapping[tuple[float, float], pd.DataFrame],
+    adata: AnnData | None = None,
+    color: str | None = None,
+    min_share: float = 0.005,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot :func:`flatscvi.tl.cluster_flows`: a column of clusters per time point, joined by bands.
+
+    A band's width is the share of the earlier cells that take it at its left end, and the share of the later cells at
+    its right, so a band that widens has outgrown the others. ``adata`` and ``color`` give the clusters' colours, and
+    bands under ``min_share`` are left out.
+    """
+    ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 4.6)), list(tables.values())
+    sizes = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]
+    sizes.append(frames[-1].groupby("to", sort=False)["later_share"].sum())
+    colours = category_colours([name for column in sizes for name in column.index], adata, color)
+    sizes = [column[[name for name in colours if name in column.index]] for column in sizes]
+    bottoms = [column.cumsum() - column + GAP * np.arange(len(column)) / max(len(column) - 1, 1) for column in sizes]
+
+    along = np.linspace(0, 1, 24)
+    bend, bands, shades = along**2 * (3 - 2 * along), [], []
+    for k, (table, (left, right)) in enumerate(zip(frames, pairwise(bottoms), strict=True)):
+        left, right, x = left.to_dict(), right.to_dict(), k + BAR + along * (1 - 2 * BAR)
+        order = table.assign(a=table["from"].map(left), b=table["to"].map(right)).sort_values(["a", "b"])
+        for source, target, before, after in order[["from", "to", "earlier_share", "later_share"]].to_numpy():
+            if max(before, after) >= min_share:
+                low = left[source] + bend * (right[target] - left[source])
+                bands.append(np.column_stack([[*x, *x[::-1]], [*low, *(low + before + bend * (after - before))[::-1]]]))
+                shades.append(colours[source])
+            left[source] += before
+            right[target] += after
+    ax.add_collection(PolyCollection(bands, facecolors=shades, alpha=0.45, linewidths=0))
+    for k, (column, bottom) in enumerate(zip(sizes, bottoms, strict=True)):
+        ax.bar(k, column, 2 * BAR, bottom, color=[colours[name] for name in column.index])
+
+    times: list[Any] = [*(start for start, _ in tables), list(tables)[-1][1]]
+    ticks = range(0, len(times), 1 + len(times) // 20)
+    ax.set_xticks(ticks, [text(float(f"{times[k]:.4g}")) for k in ticks])
+    ax.set(xlabel="time point", yticks=[], ylabel="share of cells", ylim=(1.01 + GAP, -0.01))
+    side_legend(ax, {name: c for name, c in colours.items() if any(name in column.index for column in sizes)}, color)
+    return ax

@@ -1,0 +1,85 @@
+import subprocess
+import sys
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+
+from flatscvi import FlatSCVI, LatentFlowModel, datasets
+from flatscvi.cli import main
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+def command(*words):
+    return main([str(word) for word in words])
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from flatscvi.cli._parser import build_parser; build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.slow
+def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, capsys):
+    adata = datasets.simulate(700, 80, (0, 4, 8), depth=400, arms={"control": 0, "=drug": 1})
+    adata.obs["stage"] = adata.obs["day"].map({0: "E18.5", 4: "P3", 8: "P7"})
+    adata.obs["cell_type"] = adata.obs["cell_type"].cat.rename_categories({"A": SCRIPT})
+    adata.write_h5ad(data := tmp_path / "data.h5ad")
+    before, out = data.read_bytes(), tmp_path / "out"
+    words = ["run", data, "--out", out, "--time-key", "stage", "--n-top-genes", 60, "--max-epochs", 10, "--holdout"]
+    words += ["--cluster-key", "cell_type", "--condition-key", "condition", "--sample-key", "sample"]
+    assert command(*words) == 1 and "--time-map 'E18.5=...' 'P3=...'" in capsys.readouterr().err
+    words += ["--time-map", "E18.5=0", "P3=4", "P7=8"]
+    assert command(*words) == 0 and data.read_bytes() == before
+
+    results = ad.read_h5ad(out / "results.h5ad")
+    assert np.allclose(
+        FlatSCVI.load(out / "vae", results).get_latent_representation(), results.obsm["X_flatscvi"], atol=1e-5
+    )
+    assert np.allclose(LatentFlowModel.load(out / "flow").get_velocity(), results.obsm["velocity_flatscvi"])
+    assert results.n_vars == 60 and set(pd.read_csv(out / "arms.csv")["condition"]) == {"'=drug"}
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert (
+        "<script" not in page
+        and "&lt;script&gt;" in page
+        and "mixture" in page
+        and "http" not in page.replace("http-equiv", "")[:3000]
+    )
+    assert command(*words) == 1 and "--overwrite" in capsys.readouterr().err
+
+    words = ["predict", out, "--time", 2, "P3", "--condition", "control", "--n-cells", 50, "--cluster-key", "cell_type"]
+    assert command(*words, "--out", tmp_path / "p.h5ad") == 0
+    assert ad.read_h5ad(tmp_path / "p.h5ad").obs["time"].value_counts().to_dict() == {2: 50, 4: 50}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_holdout_reads_zarr_and_merges_its_shards(small, tmp_path, capsys):
+    small.write_zarr(tmp_path / "data.zarr")
+    words = ["holdout", tmp_path / "data.zarr", "--time-key", "day", "--out", tmp_path / "out", "--max-epochs", 2]
+    words += ["--methods", "mixture", "--flatness-weights", 3]
+    assert [command(*words, *more) for more in (["--shard", "0/2"], ["--shard", "1/2"], [])] == [0, 0, 0]
+    assert set(pd.read_csv(tmp_path / "out/holdout.csv")["method"]) == {"noise_floor", "mixture", "flat, λ = 3"}
+    assert "mixture of the neighbouring" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        ("missing.h5ad", [], "does not exist"),
+        ("cut.h5ad", [], "not a whole AnnData"),
+        ("logged.h5ad", [], "--layer counts"),
+        ("logged.h5ad", ["--time-key", "hour"], "no column 'hour'"),
+        ("logged.h5ad", ["--batch-key", "day"], "--allow-confounded-batches"),
+        ("out/results.h5ad", ["--overwrite"], "would change the input"),
+    ],
+)
+def test_errors_are_one_line_before_any_training(small, tmp_path, capsys, file, options, message):
+    (tmp_path / "out").mkdir()
+    small.X = small.X.log1p()
+    small.write_h5ad(tmp_path / ("out/results.h5ad" if "out" in file else "logged.h5ad"))
+    (tmp_path / "cut.h5ad").write_bytes(b"\x89HDF")
+    assert command("run", tmp_path / file, "--time-key", "day", "--out", tmp_path / "out", *options) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1

@@ -1,0 +1,120 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from flatscvi import FlatSCVI, datasets, tl
+from flatscvi.evaluation import _methods
+
+BRIEF = {"vae_train": {"max_epochs": 2}, "flow_train": {"max_epochs": 1}}
+
+
+def energies(results):
+    return results.query("space == 'genes' and metric == 'energy'").groupby("method")["value"].mean()
+
+
+def test_the_model_beats_the_mixture_where_cells_really_move():
+    adata = datasets.simulate(1200, 150, (0, 2, 4, 6, 8), depth=600)
+    results = tl.holdout(
+        adata, "day", [4], [{"flat": {"vae_train": {"max_epochs": 80}}}, "pca_ot", "previous", "mixture"]
+    )
+    found = energies(results)
+    assert abs(found["noise_floor"]) < found["mixture"] / 3
+    assert max(found["flat"], found["pca_ot"]) < 0.8 * found["mixture"] < found["previous"]
+    assert "'flat' beats the mixture" in tl.summarize_holdout(results).verdict
+    assert "_scvi_uuid" not in adata.uns
+
+
+@pytest.mark.parametrize(("protocol", "leaks"), [("strict", False), ("paper", True)])
+def test_left_out_cells_reach_no_prediction(small, monkeypatch, protocol, leaks):
+    seen, predict = [], _methods.Trainer._predict
+
+    def spy(self, model, *args):
+        prediction = predict(self, model, *args)
+        seen.append(np.hstack([prediction.latent, model.decode(prediction.latent, 1.0)]))
+        return prediction
+
+    monkeypatch.setattr(_methods.Trainer, "_predict", spy)
+    other, held = small.copy(), (small.obs["day"] == 1).to_numpy()
+    x = other.X.toarray()
+    x[held] = 7 * x[held][:, ::-1]
+    other.X, other.obs["sample"] = sparse.csr_matrix(x), np.where(held, "another", small.obs["sample"])
+    for adata in (small, other[np.arange(240) != held.argmax()].copy()):
+        methods = {"flat": BRIEF, "geodesic_ae": BRIEF}
+        tl.holdout(
+            adata,
+            "day",
+            methods=methods,
+            protocol=protocol,
+            batch_key="sample",
+            n_top_genes=25,
+            allow_confounded_batches=True,
+        )
+    assert [not np.array_equal(a, b) for a, b in zip(seen[:2], seen[2:], strict=True)] == [leaks, leaks]
+
+
+def test_depth_does_not_count_as_a_difference(small):
+    copies = small[np.tile(np.arange(80), 3)].copy()
+    copies.obs_names_make_unique()
+    copies.obs["day"] = np.repeat([0, 1, 2], 80)
+    copies.X = sparse.csr_matrix(
+        np.random.default_rng(0).poisson(copies.X.toarray() * np.repeat([20, 2, 20], 80)[:, None])
+    )
+    assert energies(tl.holdout(copies, "day", methods=["previous"]))["previous"] < 0.05
+
+
+def test_each_arm_and_group_is_scored_alone():
+    adata = datasets.simulate(700, 30, (0, 4, 8), arms={"a": 0, "b": 1}, growth=0.1)
+    adata.obs["gate"] = np.tile(["x", "y"], 350)
+    keys = {"condition_key": "condition", "couple_within": "gate", "growth_key": "true_growth_rate"}
+    results = tl.holdout(adata, "day", methods=[{"mine": BRIEF}, "mixture"], **keys)
+    assert set(results["group"]) == {"a / x", "a / y", "b / x", "b / y"} and np.isfinite(results["value"]).all()
+
+
+def test_shards_and_interrupted_runs_merge_into_the_same_table(small, tmp_path, monkeypatch):
+    def run(**kwargs):
+        return tl.holdout(small, "day", methods=[{"flat": BRIEF}, "mixture"], seeds=2, **kwargs)
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    whole = run()
+    run(cache_dir=tmp_path, shard=(0, 2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stopped:
+        patch.setattr(FlatSCVI, "train", interrupt)
+        run(cache_dir=tmp_path)
+    assert set(stopped.value.results.query("seed == 0")["method"]) == {"noise_floor", "flat", "mixture"}
+    run(cache_dir=tmp_path, shard=(1, 2))
+    monkeypatch.setattr(FlatSCVI, "train", interrupt)
+    pd.testing.assert_frame_equal(run(cache_dir=tmp_path), whole)
+    small.X.data[0] += 1
+    with pytest.raises(KeyboardInterrupt):  # other data must not be served from the cache
+        run(cache_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [({"times": [0]}, "Cannot leave out 0"), ({"batch_key": "day"}, "one time point"), ({"methods": ["x"]}, "methods")],
+)
+def test_mistakes_are_refused_before_training(small, monkeypatch, kwargs, message):
+    monkeypatch.delattr(_methods.Trainer, "predict")
+    with pytest.raises(ValueError, match=message):
+        tl.holdout(small, "day", **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("flat", "phrases"),
+    [
+        ([0.5, 0.5], ["at 0.50", "flattening helped"]),
+        ([0.8, 0.8], ["at 0.80", "flattening did not help here"]),
+        ([1.0, 0.98], ["no better than the mixture", "best method was 'nbvae'"]),
+        ([0.4, 1.3], ["no better than the mixture"]),
+    ],
+)
+def test_the_verdict_can_be_unwelcome(flat, phrases):
+    scores = {"flat": flat, "nbvae": [0.8, 0.8], "mixture": [1, 1]}
+    rows = [(1, "all", m, seed, "genes", "energy", v) for m, values in scores.items() for seed, v in enumerate(values)]
+    summary = tl.summarize_holdout(
+        pd.DataFrame(rows, columns=["time", "group", "method", "seed", "space", "metric", "value"])
+    )
+    assert all(phrase in summary.verdict for phrase in phrases)
