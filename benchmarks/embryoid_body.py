@@ -44,5 +44,5 @@ if __name__ == "__main__":
             [cached(f"eb_{name}_{seed}", lambda s=settings, seed=seed: scores(s, seed)) for seed in range(3)]
         )
         print(
-            f"{name}: W1 {table.mean():.3f} ± {table.mean(axis=1).std(ddof=1):.3f}, by fold {table.mean(axis=0).round(3)}"
+            f"{name}: W1 {table.mean():.3f} ± {table.mean(axis=1).std(ddof=1):.3f}, folds {table.mean(axis=0).round(3)}"
         )

@@ -12,7 +12,7 @@ POOL_CELLS = 50_000
 
 
 def on_disk(n_cells: int, n_genes: int, n_times: int):
-    """Write a simulation, sorted by time as real files are. Beyond 50,000 cells it repeats cells, which is as costly."""
+    """Write a simulation, sorted by time as real files are. Beyond 50,000 cells, it repeats them."""
     from flatscvi import datasets
 
     path = CACHE / f"simulation_{n_cells}.h5ad"

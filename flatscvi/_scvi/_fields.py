@@ -29,7 +29,7 @@ def check_genes(adata: AnnData, expected: np.ndarray) -> None:
             "`prepare_query_anndata(adata, model)` pads them with zeros."
         )
     raise ValueError(
-        "The data has extra genes, or the model's genes in another order. Pass `adata[:, model.get_var_names()].copy()`."
+        "The data has extra genes, or the model's in another order. Pass `adata[:, model.get_var_names()].copy()`."
     )
 
 

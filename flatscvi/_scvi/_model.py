@@ -91,7 +91,7 @@ class Model(BaseModelClass):
         """Run a plan. However the run ends, the model holds its best or last good weights and its history."""
         max_epochs = whole("max_epochs", max_epochs)
         accelerator, devices, device = parse_device_args(accelerator, devices, return_device="torch")
-        options = {"logger": False, "limit_val_batches": 0, "use_distributed_sampler": False} | trainer_kwargs
+        options: dict = {"logger": False, "limit_val_batches": 0, "use_distributed_sampler": False} | trainer_kwargs
         options["callbacks"] = list(options.get("callbacks") or [])
         resume_from = options.pop("ckpt_path", None)
         plan.signature = joblib.hash((plan.signature, self.init_params_, max_epochs, plan.lr, fixed_seed()))
@@ -99,7 +99,11 @@ class Model(BaseModelClass):
             every = max(1, max_epochs // CHECKPOINTS_PER_RUN)
             name = type(self).__name__
             keeper = ModelCheckpoint(
-                checkpoint_dir, name, every_n_epochs=every, save_on_train_epoch_end=True, enable_version_counter=False
+                Path(checkpoint_dir),
+                name,
+                every_n_epochs=every,
+                save_on_train_epoch_end=True,
+                enable_version_counter=False,
             )
             options["callbacks"].append(keeper)
             path = Path(checkpoint_dir) / f"{name}.ckpt"
@@ -126,7 +130,8 @@ class Model(BaseModelClass):
         if plan.progress["diverged"]:
             raise RuntimeError(
                 f"The loss became NaN in epoch {trainer.current_epoch}, so training stopped and the model keeps its "
-                f"last good weights. Train again with a lower learning rate, such as plan_kwargs={{'lr': {plan.lr / 10:g}}}."
+                "last good weights. "
+                f"Train again with a lower learning rate, such as plan_kwargs={{'lr': {plan.lr / 10:g}}}."
             )
 
     def _after_training(self) -> None:

@@ -225,7 +225,7 @@ class Plan(TrainingPlan):
         return {name: value.detach().to("cpu", copy=True) for name, value in self._plain_module.state_dict().items()}
 
     @property
-    def _plain_module(self) -> torch.nn.Module:
+    def _plain_module(self) -> Any:
         return getattr(self.module, "_orig_mod", self.module)  # under `compile=True`
 
     def restore(self) -> None:

@@ -22,6 +22,7 @@ from flatscvi.report import Findings, render
 from flatscvi.vae import FlatSCVI
 
 RUN_FOLDS = 3
+UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
 
 
 @rank_zero_only
@@ -78,7 +79,7 @@ def _run(source: ad.AnnData, args: Namespace) -> None:
     with quietly():
         scvi.settings.seed = args.seed
     reference = _named(args.reference, _check_design(source, args).courses, "--reference")
-    settings, checkpoints = _settings(args), args.out / "checkpoints"
+    settings, checkpoints = _settings(args), args.out / UNFINISHED
     results = None
     if args.holdout:
         _say("Testing predictions on left-out time points.")
@@ -100,14 +101,8 @@ def _run(source: ad.AnnData, args: Namespace) -> None:
     flow = LatentFlowModel(adata, **settings["flow"])
     _say("Training the flow.")
     _train(flow, args, checkpoints)
-    if rank_zero_only.rank == 0:
-        _say("Computing the results.")
-        _write_run(Findings.collect(flow, vae, args.cluster_key, reference, results), args)
-        shutil.rmtree(checkpoints / "interrupted", ignore_errors=True)
-        for name in ("FlatSCVI.ckpt", "LatentFlowModel.ckpt"):
-            (checkpoints / name).unlink(missing_ok=True)
-        if checkpoints.exists() and not any(checkpoints.iterdir()):
-            checkpoints.rmdir()
+    _say("Computing the results.")
+    _write_run(flow, vae, reference, results, args)
 
 
 def _train(model: Any, args: Namespace, checkpoints: Path, **kwargs: Any) -> None:
@@ -115,13 +110,14 @@ def _train(model: Any, args: Namespace, checkpoints: Path, **kwargs: Any) -> Non
         model.train(accelerator=args.accelerator, devices=args.devices, checkpoint_dir=checkpoints, **kwargs)
     except KeyboardInterrupt:
         if model.is_trained:
-            model.save(path := checkpoints / "interrupted" / type(model).__name__, overwrite=True)
+            model.save(path := checkpoints / type(model).__name__, overwrite=True)
             _say(f"\nThe model as far as it was trained is in {path}.")
         raise
 
 
-def _write_run(findings: Findings, args: Namespace) -> None:
-    flow, adata = findings.flow, findings.flow.adata
+@rank_zero_only
+def _write_run(flow: LatentFlowModel, vae: FlatSCVI, reference: Any, results: Any, args: Namespace) -> None:
+    findings, adata = Findings.collect(flow, vae, args.cluster_key, reference, results), flow.adata
     adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.cells.time, findings.velocity
     if flow.unbalanced or args.growth_key:
         adata.obs[_keys.GROWTH_RATE] = flow.get_growth_rate()
@@ -131,13 +127,14 @@ def _write_run(findings: Findings, args: Namespace) -> None:
     options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False}
     options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
     with staged(args.out) as stage:
-        findings.vae.save(stage / "vae")
+        vae.save(stage / "vae")
         flow.save(stage / "flow")
         write_h5ad(adata, stage / "results.h5ad")
         for name, table in tables.items():
             if table is not None:
                 write_csv(table, stage / name)
         (stage / "report.html").write_text(render(findings, options), encoding="utf-8")
+    shutil.rmtree(args.out / UNFINISHED, ignore_errors=True)
     for name in ("drivers.csv", "arms.csv"):  # an overwritten run's tables would pass for this one's
         if tables[name] is None and args.overwrite:
             (args.out / name).unlink(missing_ok=True)
@@ -194,9 +191,7 @@ def holdout(args: Namespace) -> None:
     test = {"times": args.times, "protocol": args.protocol, "shard": args.shard}
     results = _holdout(read_data(args.data), args, methods=methods, seeds=seeds, **test)
     if args.shard:
-        _say(
-            f"Wrote this part to {args.out / 'folds'}. When all are done, run the command without --shard to merge them."
-        )
+        _say(f"Wrote this part to {args.out / 'folds'}. When all are done, merge them by a run without --shard.")
         return
     summary = tl.summarize_holdout(results)
     with staged(args.out) as stage:

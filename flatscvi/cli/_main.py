@@ -11,7 +11,8 @@ from pathlib import Path
 from flatscvi.cli._parser import build_parser
 
 # What an earlier run of each command leaves in --out.
-OUTPUTS = {"holdout": ["holdout.csv"]} | {c: ["vae", "flow", "results.h5ad", "report.html"] for c in ("run", "demo")}
+_RUN = ["vae", "flow", "results.h5ad", "report.html", "drivers.csv", "arms.csv"]
+OUTPUTS = {"run": _RUN, "demo": _RUN, "holdout": ["holdout.csv"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,7 +51,7 @@ def _check_paths(args: Namespace) -> None:
         if out.suffix != ".h5ad":
             raise ValueError(f"--out must name an .h5ad file, not {args.out}.")
     else:
-        targets = [out / name for name in OUTPUTS[args.command]]
+        targets = [out / name for name in OUTPUTS[args.command] + ["holdout.csv"] * getattr(args, "holdout", 0)]
         source = args.data.resolve() if args.command != "demo" else None
         if out.is_file():
             raise ValueError(f"--out must name a folder, and {args.out} is a file.")

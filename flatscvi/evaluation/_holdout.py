@@ -138,7 +138,7 @@ def holdout(
             raise ValueError(f"`shard` is (i, n) with 0 ≤ i < n, not {shard}.")
         jobs.sort(key=lambda job: settings[job[2]] is None)  # deal out the costly jobs evenly
         jobs = sorted(jobs[shard[0] :: shard[1]], key=lambda job: job[:2])
-    context = [protocol, n_top_genes, vae_keys, covariates, flow_keys]
+    context: list = [protocol, n_top_genes, vae_keys, covariates, flow_keys]
     context += [] if cache_dir is None else [_fingerprint(matrix, obs)]
     train_kwargs = {"enable_progress_bar": False} | (train_kwargs or {})
 
@@ -196,7 +196,7 @@ class _Runner:
             self._fold = Fold(*self._data, time, *self._options)
         fold = self._fold
         if (time, seed) != self._current:
-            self._trainer = Trainer(fold, seed, *self._keys, trained={} if fold.strict else self._trained)
+            self._trainer = Trainer(fold, seed, {} if fold.strict else self._trained, *self._keys)
             self._scorers = [Scorer(fold, target, seed) for target in fold.targets]
         self._current = (time, seed)
 

@@ -61,7 +61,7 @@ class Trainer:
     """
 
     def __init__(
-        self, fold: Fold, seed: int, vae_keys: dict, flow_keys: dict, train_kwargs: dict, trained: dict
+        self, fold: Fold, seed: int, trained: dict, vae_keys: dict, flow_keys: dict, train_kwargs: dict
     ) -> None:
         self.fold, self.seed = fold, seed
         self._vae_keys, self._flow_keys, self._train_kwargs = vae_keys, flow_keys, train_kwargs

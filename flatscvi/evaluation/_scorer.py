@@ -62,7 +62,7 @@ class Scorer:
         return scores
 
     def score_latent(self, latent: np.ndarray, embedding: np.ndarray) -> dict[tuple[str, str], float]:
-        """Score in a model's own latent space, standardised by the training cells or, as the paper does, the left-out."""
+        """Score in a model's own latent, standardised by the training cells or, as in the paper, the left-out."""
         real = embedding[self._held]
         scale = np.sqrt(embedding[self.fold.training].var(axis=0).mean()) if self.fold.strict else real.std(axis=0)
         real, latent = ((z - real.mean(axis=0)) / np.maximum(scale, 1e-12) for z in (real, latent))

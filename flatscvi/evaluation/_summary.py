@@ -71,15 +71,13 @@ def _verdict(by_seed: pd.DataFrame, floor: float) -> str:
         said.append("Add the method 'mixture' to learn whether the model predicts anything.")
     elif _beats(by_seed, main, "mixture") and means["mixture"] > floor:
         said.append(
-            f"{main!r} beats the mixture of the neighbouring time points, at {max(means[main], 0) / means['mixture']:.2f} "
-            "of its energy distance."
+            f"{main!r} beats the mixture of the neighbouring time points, "
+            f"at {max(means[main], 0) / means['mixture']:.2f} of its energy distance."
         )
     else:
         said.append(f"{main!r} is no better than the mixture of the neighbouring time points.")
         if means["mixture"] <= floor:
-            said.append(
-                "The mixture is itself within sampling noise of the real cells, so this data can't rank methods."
-            )
+            said.append("The mixture is within sampling noise of the real cells, so this data can't rank methods.")
     if {"flat", "nbvae"} <= set(means.index):
         helped = _beats(by_seed, "flat", "nbvae")
         said.append(f"Against the plain NB-VAE, flattening {'helped' if helped else 'did not help'} here.")

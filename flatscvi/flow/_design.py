@@ -83,7 +83,7 @@ class Course:
         return self.segments[min(int(np.searchsorted(self.times, self.check(time), "right")), len(self.segments)) - 1]
 
     def walk(self, start: float, end: float) -> list[tuple[Segment, float, float]]:
-        """Return the intervals crossed from ``start`` to ``end``, each with the fractions at which it's entered and left."""
+        """Return the intervals crossed from ``start`` to ``end``, each with its fractions of entry and exit."""
         low, high = sorted([self.check(start), self.check(end)])
         crossed = [s for s in self.segments if max(s.start, low) < min(s.end, high)]
         steps = [(s, max(low - s.start, 0) / s.gap, min(high - s.start, s.gap) / s.gap) for s in crossed]
@@ -103,8 +103,8 @@ class Course:
     def growth_window(self, time: float) -> tuple[float, float]:
         """Return the whole intervals over which a cell's growth is reported: those that follow, or the last."""
         reach, start = 0.9 * self.window, self.segment_at(time).start
-        end = self.times[min(np.searchsorted(self.times, start + reach), len(self.times) - 1)]
-        return min(start, self.times[max(np.searchsorted(self.times, end - reach, "right") - 1, 0)]), end
+        end = self.times[min(int(np.searchsorted(self.times, start + reach)), len(self.times) - 1)]
+        return min(start, self.times[max(int(np.searchsorted(self.times, end - reach, "right")) - 1, 0)]), end
 
 
 class Design:

@@ -5,7 +5,6 @@ from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-
 SCORE_NOISE = 0.1  # a population has no score until it is blurred
 
 

@@ -45,8 +45,6 @@ def solve_pairs(
             x, growth_prior, segment, relaxation, n_pairs, np.random.default_rng([seed, segment.number])
         )
 
-    import ot  # noqa: F401  (once, before the threads need it)
-
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # POT releases the GIL
         ends, log_growth = map(np.stack, zip(*pool.map(solve, design.segments), strict=True))
     slopes = None
@@ -59,7 +57,10 @@ def solve_pairs(
 def _solve_segment(
     x: np.ndarray, prior: np.ndarray, segment: Segment, relaxation: float | None, n_pairs: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    sizes = np.array([[len(p.source) * p.forward, len(p.target) * p.backward] for p in segment.parts])
+    # A group seen at one end only keeps its weight along the whole path, or the others' paths would drown it.
+    sizes = np.array(
+        [[len(p.source if p.forward else p.target), len(p.target if p.backward else p.source)] for p in segment.parts]
+    )
     shares = sizes / sizes.sum(axis=0)
     solved = [
         _solve_part(x, prior * segment.gap, part, relaxation, ceil(n_pairs * share.max()), rng)
@@ -75,13 +76,12 @@ def _solve_part(
     x: np.ndarray, log_prior: np.ndarray, part: Part, relaxation: float | None, n_pairs: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return 2 × pairs × (source, target), and pairs × 1 of log growth."""
-    size = BLOCK_CELLS
-    n_blocks = 1 if max(len(part.source), len(part.target)) <= size else ceil(n_pairs / size)
+    n_blocks = 1 if max(len(part.source), len(part.target)) <= BLOCK_CELLS else ceil(n_pairs / BLOCK_CELLS)
     n_draws = ceil(n_pairs / n_blocks)
     level = logsumexp(log_prior[part.source]) - np.log(len(part.source))  # snapshots can't show the overall growth
     ends, log_growth = [], []
     for _ in range(n_blocks):
-        source, target = (rng.choice(rows, min(size, len(rows)), replace=False) for rows in part[:2])
+        source, target = (rng.choice(rows, min(BLOCK_CELLS, len(rows)), replace=False) for rows in part[:2])
         mass = softmax(log_prior[source]) + 1e-6 / len(source)
         if relaxation is not None:
             mass = relaxed_marginal(x[source], x[target], mass, relaxation)
@@ -102,7 +102,7 @@ def _slopes(x: np.ndarray, ends: np.ndarray, course: Course, reach: int = 6) -> 
     ends, n_times = ends[[segment.number for segment in course.segments]], len(course.times)
 
     def step(k: int, side: int) -> np.ndarray:
-        """Map each cell at one end of interval k to a partner: its own if it was paired, or its nearest paired cell's."""
+        """Map each cell at one end of interval k to its partner, or to that of the nearest paired cell."""
         cells, pairs = course.populations[k + side], ends[k, side]
         partner = np.zeros(len(x), dtype=np.int32)
         nearest = NearestNeighbors(n_neighbors=1).fit(x[pairs[:, side]]).kneighbors(x[cells], return_distance=False)

@@ -24,6 +24,7 @@ class QueryMixin(Model):
 
     axis: TimeAxis
     dynamics: Dynamics
+    _lineages: dict[tuple, Lineage]
 
     @property
     def time_points(self) -> dict[Any, float]:
@@ -108,7 +109,7 @@ class QueryMixin(Model):
         labels: Any,
         condition: Any,
     ) -> np.ndarray:
-        """Apply ``function(z, course, time)`` to points, at their times and in the arms of their labels or ``condition``."""
+        """Apply ``function(z, course, time)`` to points, each at its time, in its label's arm or ``condition``."""
         if condition is not None:
             labels = self._course(condition).condition
         arms, names = pd.factorize(np.broadcast_to(np.asarray(labels, dtype=object), len(z)))
@@ -280,4 +281,4 @@ class QueryMixin(Model):
         return self._lineages[key]
 
     def _after_training(self) -> None:
-        self._lineages: dict[tuple, Lineage] = {}
+        self._lineages = {}

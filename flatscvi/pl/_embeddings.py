@@ -95,9 +95,9 @@ def velocity(
     edges = [
         np.linspace(low, high + 1e-9, 61) for low, high in zip(view.xy.min(axis=0), view.xy.max(axis=0), strict=True)
     ]
-    n, u, v = (gaussian_filter(np.histogram2d(*view.xy.T, edges, weights=w)[0].T, 1.5) for w in (None, *arrows.T))
+    n, u, v = (gaussian_filter(np.histogramdd(view.xy, edges, weights=w)[0].T, 1.5) for w in (None, *arrows.T))
     u, v = (np.ma.masked_where(n < 0.15 * len(view.xy) / n.size, w / np.maximum(n, 1e-9)) for w in (u, v))
-    speed = np.hypot(u, v).filled(0)
+    speed = np.ma.filled(np.hypot(u, v), 0)
     width = 0.4 + 1.1 * np.minimum(speed / max(np.percentile(speed[~u.mask], 90), 1e-30), 1)
     x, y = ((e[1:] + e[:-1]) / 2 for e in edges)
     ax.streamplot(x, y, u, v, color="#222222", linewidth=width, density=density, arrowsize=0.9)

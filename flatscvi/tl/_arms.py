@@ -46,7 +46,8 @@ def _compare(
         found = {str(name): values for name, values in samples.items() if values is not None}
         return pd.DataFrame(list(found.values()), list(found), features, dtype=float)
 
-    tables, base = {}, courses[reference]
+    tables: dict[tuple, pd.DataFrame] = {}
+    base = courses[reference]
     for k, time in enumerate(base.times):
         others = {arm: c.populations[c.knot(time)] for arm, c in courses.items() if time in c.times}
         others = {arm: rows for arm, rows in others.items() if not np.array_equal(rows, base.populations[k])}

@@ -58,7 +58,7 @@ def cellrank_kernel(
     adata: AnnData = flow.adata[cells.rows_in(flow.adata.obs_names)[rows]].to_memory(copy=True)
     adata.obs_names_make_unique()
     adata.obsm[key], adata.obs[_keys.TIME] = cells.z[rows], pd.Categorical(cells.time[rows])
-    neighbours = {"use_rep": key, "n_neighbors": n_neighbors, "transformer": "sklearn"}
+    neighbours = {"use_rep": key, "n_neighbors": n_neighbors, "transformer": "sklearn", "method": "gauss"}
 
     if kind == "velocity":
         sc.pp.neighbors(adata, **neighbours)

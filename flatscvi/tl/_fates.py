@@ -110,7 +110,7 @@ def _follow(lineage: Lineage, sources: dict[int, np.ndarray], end: int, forward:
     for k in range(min(sources), end) if forward else range(max(sources), end, -1):
         mass = mass + (lineage.members[k].T @ sources[k] if k in sources else 0)
         mass = (lineage.link(k).forward if forward else lineage.link(k - 1).backward).T @ mass
-    return (lineage.spread(mass, end) if np.ndim(mass) else 0) + sources.get(end, 0)
+    return lineage.spread(mass, end) + sources.get(end, 0) if np.ndim(mass) else sources[end]
 
 
 def _relatives(

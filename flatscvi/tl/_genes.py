@@ -82,7 +82,9 @@ def gene_trends(
     genes = positions(gene_list, join.genes, "genes")
     course, weights = _lineage_weights(flow, cluster_key, fate, condition, diffusion, seed)
     if isinstance(times, int):
-        times = np.union1d(np.linspace(*course.times[[0, -1]], whole("times", times, 2)), course.times).tolist()
+        times = np.union1d(
+            np.linspace(course.times[0], course.times[-1], whole("times", times, 2)), course.times
+        ).tolist()
     grid = np.unique([course.check(flow.axis.resolve(time)) for time in times])
     trends = np.zeros((len(grid), len(genes)))
     for k, start in enumerate(course.times):  # each time point's cells count for less the further they are pushed

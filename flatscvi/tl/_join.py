@@ -23,7 +23,7 @@ def annotations(flow: LatentFlowModel) -> pd.DataFrame:
     rows = cells.rows_in(flow.adata.obs_names)
     if (rows < 0).any():
         raise ValueError(
-            f"The flow's data lacks {(rows < 0).sum():,} of the cells that it was trained on, or names them ambiguously "
+            f"The flow's data lacks {(rows < 0).sum():,} of the cells that it was trained on, or repeats their names "
             f"({some(cells.names[rows < 0], 3)}). Load the flow with all of them."
         )
     return flow.adata.obs.iloc[rows]
@@ -60,12 +60,12 @@ class Join:
                     break
         if (verdicts and not any(verdicts)) or vae.module.n_latent != self.cells.z.shape[1]:
             raise ValueError(
-                "This VAE does not give the embedding that the flow was trained on: it is another model, or was trained "
+                "This VAE does not give the embedding that the flow was trained on: it is another model, or trained "
                 "further since. Use the original, or store `vae.get_latent_representation()` and train a new flow."
             )
         if not verdicts:
             warnings.warn(
-                "The models share no cells with counts, so it is unchecked that they belong together.", stacklevel=3
+                "The models share no cells with counts, so they could not be checked against each other.", stacklevel=3
             )
 
     def _try(self, flow: LatentFlowModel, adata: Any) -> bool | None:

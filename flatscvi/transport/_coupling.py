@@ -7,6 +7,7 @@ from scipy import sparse
 
 MAX_ITERATIONS = 50_000_000  # POT's default stops early from about 2,000 × 2,000
 BLUR = 0.1  # entropic regularisation, as a share of the relaxation
+CENTRING_ROUNDS = 2
 LEAST_MASS = 1e-3  # relative to the mean: a dying cell must still have somewhere to go
 
 
@@ -37,7 +38,7 @@ def relaxed_marginal(x0: np.ndarray, x1: np.ndarray, prior: np.ndarray, relaxati
     prior, x1 = prior / prior.sum(), x1 - x1.mean(axis=0)
     target, blur, mass = np.full(len(x1), 1 / len(x1)), BLUR * relaxation, prior
     unit = (x0.var(axis=0).sum() + x1.var(axis=0).sum()) or 1.0
-    for _ in range(2):
+    for _ in range(CENTRING_ROUNDS):
         cost = cdist(x0 - mass @ x0, x1, "sqeuclidean") / (unit * blur)
         cost = np.minimum(cost - cost.min(axis=0), 200)  # neither step moves the optimum; both prevent underflow
         with warnings.catch_warnings():

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Field = Callable[[Tensor, Tensor], Tensor]  # (s, x) → dx/ds
 
-CHUNK_CELLS = 2048  # the solver controls the RMS error over a chunk, so one cell's can be √2048 times the tolerance
-TOLERANCE = 1e-5
+CHUNK_CELLS = 2048
+TOLERANCE = 2e-5
 MAX_EVALUATIONS = 5000
 _ADVICE = "Check that the points are in the latent space that the flow was trained on, or train the flow again."
 
@@ -20,7 +21,14 @@ def integrate(field: Field, x: Tensor, start: float, end: float) -> Tensor:
 
 
 def _integrate_chunk(field: Field, x: Tensor, start: float, end: float) -> Tensor:
-    from torchdyn.numerics import odeint
+    from torchdyn.numerics import Tsitouras45, odeint
+
+    class WorstCell(Tsitouras45):
+        """Reports every cell's error as the largest. torchdyn averages them, so still cells would hide a moving one."""
+
+        def step(self, *args: Any, **kwargs: Any) -> tuple:
+            slope, state, error, stages = super().step(*args, **kwargs)
+            return slope, state, error.abs().amax(dim=0).expand_as(error), stages
 
     evaluations = 0
 
@@ -32,7 +40,7 @@ def _integrate_chunk(field: Field, x: Tensor, start: float, end: float) -> Tenso
             raise RuntimeError(f"The ODE diverged or is too stiff: it did not end in {evaluations} steps. {_ADVICE}")
         return (end - start) * field(start + (end - start) * t, state)
 
-    _, path = odeint(guarded, x, torch.tensor([0.0, 1.0]).to(x), "tsit5", atol=TOLERANCE, rtol=TOLERANCE)
+    _, path = odeint(guarded, x, torch.tensor([0.0, 1.0]).to(x), WorstCell(x.dtype), atol=TOLERANCE, rtol=TOLERANCE)
     if len(path) != 2 or not path[1].isfinite().all():
         raise RuntimeError(f"The ODE diverged. {_ADVICE}")
     return path[1]

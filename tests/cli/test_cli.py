@@ -17,7 +17,7 @@ def command(*words):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from flatscvi.cli._parser import build_parser; build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
+    script = "import sys, flatscvi.cli; print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 

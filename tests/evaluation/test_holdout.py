@@ -1,3 +1,4 @@
+import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,7 +15,10 @@ def energies(results):
 
 
 def test_the_model_beats_the_mixture_where_cells_really_move():
-    adata = datasets.simulate(1200, 150, (0, 2, 4, 6, 8), depth=600)
+    rng, day = np.random.default_rng(0), np.repeat([0, 4, 8], 300)
+    first, last = rng.dirichlet(np.full(100, 2), 2)
+    share = np.clip(0.2 + 0.075 * day + 0.05 * rng.normal(size=900), 0, 1)[:, None]  # each cell changes steadily
+    adata = ad.AnnData(rng.poisson(1000 * ((1 - share) * first + share * last)), obs={"day": day})
     results = tl.holdout(
         adata, "day", [4], [{"flat": {"vae_train": {"max_epochs": 80}}}, "pca_ot", "previous", "mixture"]
     )

@@ -22,7 +22,10 @@ def test_energy_distance_is_scipys_without_its_bias():
 
 
 def test_mmd():
-    assert metrics.mmd(X, Y, bandwidth=1) == pytest.approx(2 / 3**0.5 * (1 - np.exp(-1 / 6)), abs=0.02)  # for Gaussians
+    normal = stats.norm.ppf(np.arange(0.5, 2000) / 2000)[:, None]
+    assert metrics.mmd(normal, normal + 1, bandwidth=1) == pytest.approx(
+        2 / 3**0.5 * (1 - np.exp(-1 / 6)), abs=1e-3
+    )  # for Gaussians
     a, b = X.reshape(-1, 3), Y.reshape(-1, 3)
     within = sum(polynomial_kernel(c, degree=2)[np.triu_indices(len(c), 1)].mean() for c in (a, b))
     assert metrics.mmd(a, b, "polynomial") == pytest.approx(within - 2 * polynomial_kernel(a, b, degree=2).mean())

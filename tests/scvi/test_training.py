@@ -85,7 +85,8 @@ def test_a_nan_loss_stops_with_the_last_good_weights(small, new):
 
 @pytest.mark.parametrize("new", [new_vae, new_flow])
 def test_ctrl_c_keeps_what_was_trained(small, new):
-    model, handler = new(small), signal.getsignal(signal.SIGINT)
+    model, handler = new(small), signal.default_int_handler
+    signal.signal(signal.SIGINT, handler)  # a shell's background jobs start with it ignored
     with pytest.raises(KeyboardInterrupt):
         model.train(6, callbacks=[At(2, lambda _: signal.raise_signal(signal.SIGINT))], **QUIET)
     assert model.is_trained and len(model.history["train_loss"]) == 2 and not model.module.training

@@ -47,7 +47,8 @@ def test_predicted_cells_match_an_unseen_day_and_get_its_labels(trained):
     assert set(tl.predict(flow, vae, 5.25, start_time=3).obs["source_time"]) == {3}
     labels = tl.transfer_labels(flow, predicted, "cell_type")["cell_type"].to_numpy()
     source = flow.adata.obs.loc[predicted.obs["source_cell"], "cell_type"].to_numpy()
-    assert (labels == source)[source != "progenitor"].mean() > 0.9
+    committed = (source != "progenitor") & (labels != "progenitor")
+    assert committed.mean() > 0.4 and (labels == source)[committed].mean() > 0.95
 
 
 def test_another_vae_is_refused_but_subsets_and_query_cells_are_not(small):

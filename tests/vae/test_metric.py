@@ -36,6 +36,7 @@ def test_the_metric_is_equation_16_and_the_hessian_of_the_kl_divergence(small, m
     assert np.allclose(vae.get_pullback_metric(indices=[3, cell, 1])[1], found, rtol=1e-4, atol=1e-6 * found.max())
 
     module, context = vae.module.double(), vae._covariates(None, [cell])
+    module.px_r.data = module.px_r.data.float()  # scvi-tools picks dispersions with a float32 matrix
 
     def likelihood(point):  # through scvi-tools' own generative process
         covariates = {"cont_covs": context.get(CONTINUOUS), "cat_covs": context.get(CATEGORICAL), "y": context[LABELS]}

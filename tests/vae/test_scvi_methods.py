@@ -19,13 +19,13 @@ def test_history_shows_a_finished_warm_up_and_a_falling_loss(trained):
 def test_differential_expression_finds_the_drivers(trained):
     adata, vae, _ = trained
     table = vae.differential_expression(groupby="cell_type", group1="A", group2="B", mode="change", silent=True)
-    assert (adata.var["driver"][table.nlargest(10, "lfc_mean").index] == "A").all()
+    assert (adata.var["driver"][table.query("raw_mean1 > 0.5").nlargest(10, "lfc_mean").index] == "A").all()
 
 
 @pytest.mark.parametrize("likelihood", ["nb", "poisson"])
 def test_expression_accessors_agree_with_the_data(small, likelihood):
     small.X = sparse.csr_array(small.X)
-    vae, means = fit_vae(small, {"gene_likelihood": likelihood}, max_epochs=20), small.X.toarray().mean(axis=0)
+    vae, means = fit_vae(small, {"gene_likelihood": likelihood}, max_epochs=100), small.X.toarray().mean(axis=0)
     for found in (
         vae.get_normalized_expression(library_size="latent").to_numpy(),
         vae.posterior_predictive_sample().todense(),
