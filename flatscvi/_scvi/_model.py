@@ -123,7 +123,7 @@ class Model(BaseModelClass):
                 plan.restore()
                 self.module.eval()
                 self.to_device(device if trainer.world_size == 1 else trainer.strategy.root_device)
-                if plan.progress["history"]:
+                if plan.progress["history"] or (trainer.global_step and not plan.progress["diverged"]):
                     self._extend_history(plan.progress["history"])
                     self.is_trained_ = True
                     self._after_training()

@@ -23,6 +23,10 @@ def fixed_seed() -> int:
     return scvi.settings.seed or 0
 
 
+def _finite(weights: dict[str, Tensor]) -> bool:
+    return all(value.isfinite().all() for value in weights.values())
+
+
 @dataclass
 class _Sized:
     make: Callable[[], Iterator]
@@ -200,7 +204,7 @@ class Plan(TrainingPlan):
         with self._averaged():
             scalars |= (self._validate() if self.validation else {}) | self.epoch_scalars()
             weights = self._weights()
-        if not (np.isfinite(list(scalars.values())).all() and all(w.isfinite().all() for w in weights.values())):
+        if not (np.isfinite(list(scalars.values())).all() and _finite(weights)):
             self.progress["diverged"] = self.trainer.should_stop = True
             return
         for name, value in scalars.items():
@@ -229,7 +233,9 @@ class Plan(TrainingPlan):
         return getattr(self.module, "_orig_mod", self.module)  # under `compile=True`
 
     def restore(self) -> None:
-        """Put the best weights into the module, or the last good ones."""
+        """Put the best weights into the module, or else the last good ones, even from an interrupted epoch."""
+        if self._sums and self.progress["best_epoch"] < 0 and _finite(self._weights()):
+            return
         self._plain_module.load_state_dict(self.progress["weights"])
 
     def get_extra_state(self) -> dict:

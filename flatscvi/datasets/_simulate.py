@@ -137,7 +137,7 @@ class _Genes:
         plain = self.driver == "none"
         self.base = np.where(plain, rng.normal(0, 1.4, n_genes), rng.normal(0.5, 0.4, n_genes))
         self.theta = rng.lognormal(1.5, 0.5, n_genes)
-        sizes = np.array([2.0, 0.8, 0, 0] + [0.35] * N_NUISANCE)[:, None]
+        sizes = np.array([2.0, 0.8, 0, 0] + [0.2] * N_NUISANCE)[:, None]
         self.loadings = (
             sizes * rng.normal(size=(len(sizes), n_genes)) * (rng.random((len(sizes), n_genes)) < 0.3) * plain
         )

@@ -90,28 +90,35 @@ class Dynamics:
             total += self.log_growth(z, segment)
         return total / (high - low)
 
+    def sources(
+        self, course: Course, time: float, start: float | None, chosen: np.ndarray | None
+    ) -> dict[float, float]:
+        """Return the time points from which a population is pushed to ``time``, with their shares.
+
+        They are both neighbours, weighted by nearness; or ``start``; or those of the ``chosen`` cells (a mask).
+        """
+        if start is not None:
+            return {start: 1.0}
+        if chosen is not None:
+            return {t: float(chosen[rows].sum()) for t, rows in zip(course.times, course.populations, strict=True)}
+        segment = course.segment_at(time)
+        s = (time - segment.start) / segment.gap
+        return {segment.start: 1 - s, segment.end: s}
+
     def population(
         self,
         course: Course,
         time: float,
+        shares: dict[float, float],
+        eligible: np.ndarray,
         n_cells: int | None,
-        group: Any,
-        start: float | None,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return cells at any time, and the observed cell that each comes from.
-
-        They are pushed from both neighbouring time points, in shares weighted by nearness, or else from ``start``.
-        """
-        segment = course.segment_at(time)
-        s = (time - segment.start) / segment.gap
-        shares = {segment.start: 1 - s, segment.end: s} if start is None else {start: 1.0}
-        pools = {t: course.populations[course.knot(t)] for t in shares}
-        if group is not None:
-            pools = {t: rows[self.cells.group[rows] == group] for t, rows in pools.items()}
+        """Return ``eligible`` cells (a mask) pushed to ``time``, and the observed cell that each comes from."""
+        pools = {t: np.intersect1d(course.populations[course.knot(t)], np.flatnonzero(eligible)) for t in shares}
         shares = {t: share + 1e-12 for t, share in shares.items() if len(pools[t])}
         if not shares:
-            raise ValueError(f"Group {group!r} has no cells at time {some(pools)}, from which to reach {time:g}.")
+            raise ValueError(f"This arm has no such cells at time {some(pools)}, from which to reach {time:g}.")
         weights = np.array(list(shares.values())) / sum(shares.values())
         n_cells = round(weights @ [len(pools[t]) for t in shares]) if n_cells is None else n_cells
         counts = np.diff(np.round(np.cumsum([0, *weights]) * n_cells)).astype(int)

@@ -12,7 +12,7 @@ from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
 from flatscvi._checks import non_negative, obs_column, one_of, unconfounded, whole
-from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, fixed_seed
+from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, fixed_seed, quietly
 from flatscvi._time import TimeAxis, plain
 from flatscvi.flow._cells import Cells
 from flatscvi.flow._design import Design
@@ -153,7 +153,8 @@ class LatentFlowModel(QueryMixin):
         if not saved or latent_key in adata.obsm:
             anndata_fields.append(ObsmField("latent", latent_key, correct_data_format=False))
         manager = ReadOnlyManager(fields=anndata_fields, setup_method_args=setup_method_args)
-        manager.register_fields(adata, **kwargs)
+        with quietly():  # scvi-tools announces that it numbers the embedding's columns
+            manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
 
     def train(

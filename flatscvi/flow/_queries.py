@@ -231,6 +231,7 @@ class QueryMixin(Model):
         start_time: Any = None,
         seed: int | np.random.Generator | None = 0,
         return_sources: bool = False,
+        relatives_of: Any = None,
     ) -> Any:
         """Return the latent population at any time, cells × d.
 
@@ -251,6 +252,8 @@ class QueryMixin(Model):
             Seed of the draw.
         return_sources
             Also return the position, among the training cells, of the cell that each comes from.
+        relatives_of
+            Push these training cells only (names, positions or a mask): their descendants or ancestors at ``time``.
         """
         course, cells = self._course(condition), self.dynamics.cells
         if group is not None:
@@ -258,8 +261,11 @@ class QueryMixin(Model):
         if n_cells is not None:
             fits_in_memory((whole("n_cells", n_cells), cells.z.shape[1]), 32, "Ask for fewer cells at a time.")
         start = None if start_time is None else self.axis.resolve(start_time)
-        rng = np.random.default_rng(seed)
-        z, sources = self.dynamics.population(course, self.axis.resolve(time), n_cells, group, start, rng)
+        time, everyone = course.check(self.axis.resolve(time)), np.arange(len(cells.z))
+        chosen = np.isin(everyone, positions(relatives_of, cells.index))
+        shares = self.dynamics.sources(course, time, start, None if relatives_of is None else chosen)
+        eligible = chosen if group is None else chosen & (cells.group == group)
+        z, sources = self.dynamics.population(course, time, shares, eligible, n_cells, np.random.default_rng(seed))
         return (z, sources) if return_sources else z
 
     def get_lineage(

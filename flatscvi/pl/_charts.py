@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from matplotlib.axes import Axes
 
 from flatscvi.evaluation import summarize_holdout
@@ -44,14 +45,17 @@ def _few(names: Any, what: str) -> list:
 def gene_trends(
     trends: pd.DataFrame | Mapping[Any, pd.DataFrame],
     observed: pd.DataFrame | Mapping[Any, pd.DataFrame] | None = None,
+    adata: AnnData | None = None,
+    color: str | None = None,
     ax: Any = None,
 ) -> list[Axes]:
     """Plot :func:`flatscvi.tl.gene_trends` as lines and :func:`flatscvi.tl.observed_trends` as dots, a panel per gene.
 
-    To compare lineages or arms, give each as a dictionary of frames by name.
+    To compare lineages or arms, give each as a dictionary of frames by name. ``adata`` and ``color`` give those
+    names their colours.
     """
     lines, dots = ({"": t} if isinstance(t, pd.DataFrame) else t or {} for t in (trends, observed))
-    genes, colours = _few(next(iter(lines.values())), "genes"), category_colours(lines)
+    genes, colours = _few(next(iter(lines.values())), "genes"), category_colours(lines, adata, color)
     for axes, gene in zip(grid := panels(ax, len(genes), (3.2, 2.5)), genes, strict=True):
         for name, table in lines.items():
             axes.plot(table[gene], color=colours[name])
@@ -59,7 +63,7 @@ def gene_trends(
                 axes.plot(dots[name][gene], "o", color=colours[name], markersize=4)
         axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, None))
     if len(lines) > 1:
-        side_legend(grid[min(len(grid), 4) - 1], colours)
+        side_legend(grid[min(len(grid), 4) - 1], {name: colours[name] for name in lines})
     return grid
 
 

@@ -152,7 +152,8 @@ def fates(
 ) -> list[Axes]:
     """Plot :func:`flatscvi.tl.fate_probabilities`, a panel per fate. By default the 8 commonest are shown."""
     view, table = View(adata, basis, latent_key), _per_cell(adata, probabilities)
-    shown = list(table.mean().nlargest(8).index if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)))
+    commonest = table.columns[table.mean().rank(ascending=False, method="first") <= 8]
+    shown = list(commonest if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)))
     for axes, fate in zip(grid := panels(ax, len(shown)), shown, strict=True):
         one_of("fates", fate, list(table))
         view.draw(axes, table[fate], "probability", cmap="viridis", vmin=0, vmax=1)

@@ -93,7 +93,7 @@ def _fate_images(findings: Findings, light: Any) -> dict[str, str]:
     if shown:
         trends = {fate: tl.gene_trends(flow, vae, genes, key, fate, 25, arm, n_cells=200) for fate in shown}
         observed = {fate: tl.observed_trends(flow, vae, genes, key, fate, arm) for fate in shown}
-        images["trends"] = _image(pl.gene_trends(trends, observed))
+        images["trends"] = _image(pl.gene_trends(trends, observed, light, key))
     if findings.comparison is not None:
         images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))
     return images

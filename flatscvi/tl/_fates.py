@@ -145,8 +145,9 @@ def descendants(
 ) -> pd.Series:
     """Return how the descendants of ``cells`` (names, positions or a mask) are spread over a time point's cells.
 
-    The weights sum to 1. Cells later than ``time`` are ignored. To follow cells to a time between the observed ones,
-    use :meth:`flatscvi.LatentFlowModel.transport`. Other arguments are as for :func:`fate_probabilities`.
+    The weights sum to 1. Cells later than ``time`` are ignored. Between the observed times there are no cells to
+    weigh: :func:`predict` with ``relatives_of=cells`` gives them.
+    Other arguments are as for :func:`fate_probabilities`.
     """
     return _relatives(flow, cells, time, condition, diffusion, seed, forward=True)
 

@@ -24,6 +24,7 @@ def predict(
     library_size: float | np.ndarray | None = None,
     start_time: Any = None,
     group: Any = None,
+    relatives_of: Any = None,
     seed: int | None = 0,
 ) -> AnnData:
     """Predict the cells, with counts, at any time within the observed range.
@@ -32,7 +33,7 @@ def predict(
     ----------
     flow, vae
         The trained flow, and the model that gave its embedding.
-    time, n_cells, condition, start_time, group
+    time, n_cells, condition, start_time, group, relatives_of
         Which population, as in :meth:`flatscvi.LatentFlowModel.sample`.
     transform_batch, library_size
         How it is sequenced, as in :meth:`flatscvi.FlatSCVI.decode`.
@@ -50,7 +51,9 @@ def predict(
         fits_in_memory(
             (whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds."
         )
-    z, sources = flow.sample(time, n_cells, condition, group, start_time, rng, return_sources=True)
+    z, sources = flow.sample(
+        time, n_cells, condition, group, start_time, rng, return_sources=True, relatives_of=relatives_of
+    )
     z, cells = z.astype(np.float32), join.cells
     counts = sparse.csr_matrix(vae.decode(z, library_size, transform_batch, True, rng, posterior_spread=True))
 

@@ -78,7 +78,8 @@ def test_groups_are_coupled_within_where_they_can_be():
     flow, z = fit_flow(adata, model={"unbalanced": False}, couple_within="donor"), adata.obsm["X_flatscvi"]
     assert (flow.transport(z[:240], 0, 1)[:, 1] > 2.5).mean() > 0.98
     assert flow.sample(0.5, group="a").mean(axis=0) == pytest.approx([0.5, 4.25], abs=0.15)
-    assert flow.transport(z[300:360], 1, 3).mean(axis=0) == pytest.approx([3, 1.5], abs=0.2)  # "a" is gone by then
+    # "a" is gone by time 3, so its fifth of the cells ends as the nearest fifth there: 1.4 SD above the centre.
+    assert flow.transport(z[300:360], 1, 3).mean(axis=0) == pytest.approx([3, 1.5 + 1.4 * 0.3], abs=0.15)
 
 
 def test_an_overwritten_embedding_is_refused_but_a_subset_is_not():

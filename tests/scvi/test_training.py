@@ -93,6 +93,19 @@ def test_ctrl_c_keeps_what_was_trained(small, new):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+def test_ctrl_c_in_the_first_epoch_keeps_its_steps(small):
+    vae = new_vae(small)
+    before = vae.module.decoder.output.weight.clone()
+
+    def interrupt(trainer, *_):
+        if trainer.global_step == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        vae.train(2, batch_size=16, callbacks=[LambdaCallback(on_train_batch_end=interrupt)], **QUIET)
+    assert vae.is_trained and not vae.module.decoder.output.weight.equal(before)
+
+
 def test_mixed_precision_trains_about_as_well(small):
     scores = []
     for precision in ("32-true", "bf16-mixed"):

@@ -87,6 +87,8 @@ def test_relatives_stay_in_their_lineage_and_are_weighted_by_growth(lineages):
     obs = adata.obs
     assert tl.ancestors(flow, obs["type"] == "down2", 0)[~obs["up"]].sum() > 0.97
     assert tl.descendants(flow, obs.index[obs["time"] == 0], 2)[obs["up"]].sum() == pytest.approx(0.75, abs=0.05)
+    between = flow.sample(0.5, relatives_of=obs["type"] == "up2")
+    assert between.mean(axis=0) == pytest.approx([0.5, 5], abs=0.15)
     with pytest.raises(ValueError, match="tl.ancestors"):
         tl.descendants(flow, obs["time"] == 2, 0)
 
