@@ -13,7 +13,6 @@ from flatscvi import metrics
 SETTINGS = {
     "default": {},
     "spline": {"interpolation": "spline"},
-    "balanced spline": {"interpolation": "spline", "unbalanced": False},
     "torchcfm": None,
 }
 TORCHCFM_STEPS = 1000

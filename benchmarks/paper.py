@@ -32,15 +32,19 @@ class Experiments:
         self.train, self.test = split(subsample(adata, args.sweep_cells))
         self.vae, self.models = cache(self._vae), cache(self._models)
 
+    def epochs(self, batch_size: int) -> int:
+        return max(3, round(self.args.sweep_steps / np.ceil(0.9 * self.train.n_obs / batch_size)))
+
     def _vae(self, weight: float, flatness: str, n_latent: int):
-        return fit_vae(self.train.copy(), {"flatness_weight": weight, "flatness": flatness, "n_latent": n_latent})
+        settings = {"flatness_weight": weight, "flatness": flatness, "n_latent": n_latent}
+        return fit_vae(self.train.copy(), settings, max_epochs=self.epochs(128))
 
     def _models(self, name: str, n_latent: int):
         if name == "geodesic_ae":
             scvi.settings.seed = 0
             GeodesicAE.setup_anndata(adata := self.train.copy())
             model = GeodesicAE(adata, n_latent=n_latent)
-            model.train(enable_progress_bar=False)
+            model.train(self.epochs(256), enable_progress_bar=False)
             adata.obsm["X_flatscvi"] = model.get_latent_representation()
         else:
             model = self.vae(10 * (name == "flat"), "relative", n_latent)
@@ -164,6 +168,7 @@ def main() -> None:
     parser.add_argument("--terminal", nargs="+", help="the clusters that are known to be terminal")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sweep-cells", type=int, default=2500)
+    parser.add_argument("--sweep-steps", type=int, default=1000, help="training steps in all but Table 2")
     args = parser.parse_args()
     quiet()
     if args.data in FILES:
@@ -174,7 +179,7 @@ def main() -> None:
     adata.obs[args.cluster_key] = adata.obs[args.cluster_key].astype(str).astype("category")
     args.out.mkdir(parents=True, exist_ok=True)
     experiments = Experiments(adata, args)
-    for name in ("table_1", "figure_2", "figure_3", "figure_4", "table_2", "figure_4a"):
+    for name in ("table_1", "figure_2", "figure_3", "figure_4", "figure_4a", "table_2"):
         path = args.out / f"{name}.txt"
         if not path.exists():
             path.write_text(getattr(experiments, name)().to_string(float_format="{:.4g}".format))
