@@ -156,7 +156,9 @@ class CountModel(Model):
         max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)
 
         plan = self._make_plan(CellLoader(self.adata_manager, train, batch_size), plan_kwargs or {})
-        plan.signature = repr((adata.shape, len(train), batch_size, self.module.library_size.item()))
+        plan.signature = repr(
+            (adata.shape, len(train), batch_size, self.registry_["setup_args"], plan.cells.fingerprint)
+        )
         plan.monitor = trainer_kwargs.pop("early_stopping_monitor", plan.monitor)
         plan.min_delta = trainer_kwargs.pop("early_stopping_min_delta", plan.min_delta)
         patience = trainer_kwargs.pop("early_stopping_patience", max(3, max_epochs // 4))

@@ -95,6 +95,7 @@ class Model(BaseModelClass):
         options["callbacks"] = list(options.get("callbacks") or [])
         resume_from = options.pop("ckpt_path", None)
         plan.signature = joblib.hash((plan.signature, self.init_params_, max_epochs, plan.lr, fixed_seed()))
+        plan.progress["history"] = self._plain_history()  # a checkpoint replaces it, so no epoch is listed twice
         if checkpoint_dir is not None:
             every = max(1, max_epochs // CHECKPOINTS_PER_RUN)
             name = type(self).__name__
@@ -124,7 +125,7 @@ class Model(BaseModelClass):
                 self.module.eval()
                 self.to_device(device if trainer.world_size == 1 else trainer.strategy.root_device)
                 if plan.progress["history"] or (trainer.global_step and not plan.progress["diverged"]):
-                    self._extend_history(plan.progress["history"])
+                    self._set_history(plan.progress["history"])
                     self.is_trained_ = True
                     self._after_training()
         if plan.progress["diverged"]:
@@ -140,10 +141,8 @@ class Model(BaseModelClass):
     def _plain_history(self) -> dict[str, list[float]]:
         return {name: frame[name].tolist() for name, frame in (self.history_ or {}).items()}
 
-    def _extend_history(self, new: dict[str, list[float]]) -> None:
-        old = self._plain_history()
-        merged = old | {name: old.get(name, []) + values for name, values in new.items()}
-        self.history_ = {name: pd.DataFrame({name: values}).rename_axis("epoch") for name, values in merged.items()}
+    def _set_history(self, plain: dict[str, Any]) -> None:
+        self.history_ = {name: pd.DataFrame({name: values}).rename_axis("epoch") for name, values in plain.items()}
 
     def _get_user_attributes(self) -> list[tuple[str, Any]]:
         # Built-in types and arrays only: a pickled pandas object doesn't load under another major version.
@@ -196,13 +195,9 @@ class Model(BaseModelClass):
         cls._check_format(dir_path, prefix, backup_url)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Save path contains no saved anndata")  # our models work without
-            return super().load(str(dir_path), adata, accelerator, device, prefix, backup_url)._with_history_frames()
-
-    def _with_history_frames(self) -> Self:
-        saved, self.history_ = self.history_, None
-        if saved:
-            self._extend_history(saved)
-        return self
+            model = super().load(str(dir_path), adata, accelerator, device, prefix, backup_url)
+        model._set_history(model.history_)
+        return model
 
     def _require_trained(self) -> None:
         if not self.is_trained_:

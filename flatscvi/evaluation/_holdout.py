@@ -141,6 +141,7 @@ def holdout(
     context: list = [protocol, n_top_genes, vae_keys, covariates, flow_keys]
     context += [] if cache_dir is None else [_fingerprint(matrix, obs)]
     train_kwargs = {"enable_progress_bar": False} | (train_kwargs or {})
+    context.append({key: value for key, value in train_kwargs.items() if key not in ("accelerator", "devices")})
 
     rows: list[list] = []
     runner = _Runner(
