@@ -63,6 +63,8 @@ def gene_trends(
 ) -> pd.DataFrame:
     """Return times × genes: mean counts, at the reference library size, along a lineage over continuous time.
 
+    The VAE shrinks noisy cells towards their neighbours, so lineages part a little less than their observed means do.
+
     Parameters
     ----------
     flow, vae
@@ -97,7 +99,7 @@ def gene_trends(
         ):
             path = flow.get_trajectories(join.cells.z[rows], [start, *grid[stops]], condition)[1:].astype(np.float32)
             for stop, z in zip(stops, path, strict=True):
-                means = vae.decode(z, covariates_of=join.covariates_of(rows))[:, genes]
+                means = vae.decode(z, seed=k, covariates_of=join.covariates_of(rows), posterior_spread=True)[:, genes]
                 trends[stop] += nearness[stop] * (repeats @ means) / n_cells
     return pd.DataFrame(trends, pd.Index(grid, name="time"), join.genes[genes])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 Field = Callable[[Tensor, Tensor], Tensor]  # (s, x) → dx/ds
 
 CHUNK_CELLS = 2048
-TOLERANCE = 2e-5
+TOLERANCE = 1e-5
 MAX_EVALUATIONS = 5000
 _ADVICE = "Check that the points are in the latent space that the flow was trained on, or train the flow again."
 

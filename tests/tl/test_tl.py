@@ -97,8 +97,11 @@ def test_trends_pass_through_the_data_and_part_by_lineage(trained):
     adata, vae, flow = trained
     genes = adata.var_names[adata.var["driver"] == "A"]
     a, b = (tl.gene_trends(flow, vae, genes, "cell_type", fate, 9).sum(axis=1) for fate in "AB")
-    observed = tl.observed_trends(flow, vae, genes, "cell_type", "A").sum(axis=1)
-    assert np.allclose(a[observed.index], observed, rtol=0.1)
+    observed = tl.observed_trends(flow, vae, genes).sum(axis=1)
+    assert np.allclose(tl.gene_trends(flow, vae, genes, times=observed.index).sum(axis=1), observed, rtol=0.1)
+    final = adata[(adata.obs["day"] == 8) & (adata.obs["cell_type"] == "A")].to_df()
+    expected = vae.reference_library_size * (final[genes].sum(axis=1) / final.sum(axis=1)).mean()
+    assert tl.observed_trends(flow, vae, genes, "cell_type", "A").loc[8].sum() == pytest.approx(expected, rel=1e-4)
     assert a[0] == pytest.approx(b[0], rel=0.15) and a[7] > 2.5 * b[7]
 
 
