@@ -1,15 +1,20 @@
-"""The held-out report on the standard folds, with three seeds. Arguments, if any, are the sets to run."""
+"""The held-out report on the standard folds, with three seeds."""
 
-import sys
+import argparse
 
 from common import CACHE, quiet, standard_folds
 
 from flatscvi import tl
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="*", default=["semrau", "celegans", "lung"])
+    parser.add_argument("--also", nargs="+", default=[], choices=["nbvae", "geodesic_ae", "balanced"])
+    args = parser.parse_args()
     quiet()
-    for name in sys.argv[1:] or ["semrau", "celegans", "lung"]:
+    also = [{name: {"flow": {"unbalanced": False}}} if name == "balanced" else name for name in args.also]
+    for name in args.sets:
         adata, times = standard_folds(name)
-        methods = ["flat", {"balanced": {"flow": {"unbalanced": False}}}, "nbvae", "pca_ot", "previous", "mixture"]
+        methods = ["flat", *also, "pca_ot", "previous", "mixture"]
         results = tl.holdout(adata, "time", times, methods, seeds=3, cache_dir=CACHE / "folds", progress=False)
         print(name, tl.summarize_holdout(results), sep="\n", flush=True)

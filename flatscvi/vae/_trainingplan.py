@@ -8,7 +8,7 @@ from flatscvi._checks import whole
 from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
 from flatscvi.vae._module import FlatVAE
 
-WARMUP_SHARE = 0.3
+WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
 VALIDATION_POINTS = 32
 
@@ -22,12 +22,10 @@ class FlatTrainingPlan(CellPlan):
         What to train, and on which cells.
     lr
         Peak learning rate. The dispersions, α and the axis scales learn ten times as fast.
-    weight_decay
-        AdamW's decay of the weight matrices.
     n_metric_points
         Points at which the metric is taken in each step.
     **kwargs
-        Arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the first 30% of the
+        Arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the first 60% of the
         steps, and none if the module has been through one.
     """
 
@@ -39,13 +37,11 @@ class FlatTrainingPlan(CellPlan):
         cells: CellLoader,
         *,
         lr: float = 3e-3,
-        weight_decay: float = 0.1,
         n_metric_points: int = 8,
         **kwargs: Any,
     ) -> None:
-        # Query mapping freezes weights by zeroing their gradients, which would not stop decay.
-        weight_decay = 0.0 if module.is_frozen else weight_decay
-        super().__init__(module, cells, lr=lr, weight_decay=weight_decay, **{"n_epochs_kl_warmup": None} | kwargs)
+        # No decay by default: it blurs predictions, and would move the weights that query mapping has frozen.
+        super().__init__(module, cells, lr=lr, **{"n_epochs_kl_warmup": None, "weight_decay": 0.0} | kwargs)
         self.n_metric_points = whole("n_metric_points", n_metric_points)
         self._was_warm = bool(module.is_warm)
 
