@@ -15,6 +15,6 @@ if __name__ == "__main__":
     also = [{name: {"flow": {"unbalanced": False}}} if name == "balanced" else name for name in args.also]
     for name in args.sets:
         adata, times = standard_folds(name)
-        methods = ["flat", *also, "pca_ot", "previous", "mixture"]
+        methods = ["flat", *also, "pca_ot", "previous", "mixture", "even_mixture"]
         results = tl.holdout(adata, "time", times, methods, seeds=3, cache_dir=CACHE / "folds", progress=False)
         print(name, tl.summarize_holdout(results), sep="\n", flush=True)

@@ -101,9 +101,7 @@ def build_parser() -> ArgumentParser:
     _add_data(holdout)
     add = holdout.add_argument_group("the test").add_argument
     add("--times", nargs="+", help="time points to leave out (every inner one)")
-    add(
-        "--methods", nargs="+", default=["flat", "nbvae", "pca_ot", "previous", "mixture"], help="those, or geodesic_ae"
-    )
+    add("--methods", nargs="+", default=["flat", "nbvae", "pca_ot", "previous", "mixture"], help="also geodesic_ae")
     add("--flatness-weights", nargs="+", type=float, default=[], metavar="λ", help="more values of λ to compare")
     add("--seeds", type=int, default=1, metavar="N", help="number of repeats (1)")
     add("--protocol", choices=["strict", "paper"], default="strict", help="paper: the VAE sees the left-out cells")

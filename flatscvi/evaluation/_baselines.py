@@ -1,5 +1,7 @@
 """Predictions that need no model."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
@@ -27,6 +29,11 @@ def mixture(fold: Fold, target: Target, rng: np.random.Generator) -> Prediction:
     return _observed(fold, rng.permutation(np.concatenate(rows)))
 
 
+def even_mixture(fold: Fold, target: Target, rng: np.random.Generator) -> Prediction:
+    """Predict a mixture of the two neighbouring time points' cells, in equal shares."""
+    return mixture(fold, replace(target, fraction=0.5), rng)
+
+
 def pca_ot(fold: Fold, target: Target, rng: np.random.Generator) -> Prediction:
     """Pair the neighbours' cells by exact OT on 30 principal components, and pool each pair's molecules by nearness."""
     depth = float(np.median(row_sums(fold.counts[target.training])))
@@ -43,4 +50,4 @@ def pca_ot(fold: Fold, target: Target, rng: np.random.Generator) -> Prediction:
     return Prediction(lambda depth, rng: thin(x0, depth, rng, 1 - s) + thin(x1, depth, rng, s))
 
 
-BASELINES = {"pca_ot": pca_ot, "previous": previous, "mixture": mixture}
+BASELINES = {"pca_ot": pca_ot, "previous": previous, "mixture": mixture, "even_mixture": even_mixture}

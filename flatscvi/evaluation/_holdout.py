@@ -70,9 +70,9 @@ def holdout(
     times
         The time points to leave out. By default every inner one.
     methods
-        Any of ``"flat"``, ``"nbvae"`` (λ = 0), ``"geodesic_ae"``, ``"pca_ot"``, ``"previous"`` and ``"mixture"``, and
-        your own settings by name, as in ``{"spline": {"flow": {"interpolation": "spline"}}}``. ``vae`` and ``flow``
-        hold the models' arguments, and ``vae_train`` and ``flow_train`` those of their ``train``.
+        Any of ``"flat"``, ``"nbvae"`` (λ = 0), ``"geodesic_ae"``, ``"pca_ot"``, ``"previous"``, ``"mixture"`` and
+        ``"even_mixture"``, and your own settings by name, as in ``{"spline": {"flow": {"interpolation": "spline"}}}``.
+        ``vae`` and ``flow`` hold the models' arguments, and ``vae_train`` and ``flow_train`` those of their ``train``.
     seeds
         Seeds of the repeats, or how many.
     max_folds

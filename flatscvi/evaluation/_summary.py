@@ -8,7 +8,7 @@ import pandas as pd
 from flatscvi.evaluation._holdout import NOISE_FLOOR
 
 MARGIN = 0.05  # a smaller relative difference is called level, however steady it is over seeds
-_REFERENCES = ("mixture", "previous", "pca_ot", NOISE_FLOOR)
+_REFERENCES = ("mixture", "even_mixture", "previous", "pca_ot", NOISE_FLOOR)
 
 
 @dataclass(frozen=True)
