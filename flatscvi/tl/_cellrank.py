@@ -12,6 +12,8 @@ from flatscvi._checks import one_of
 from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
 from flatscvi.tl._join import annotations
 
+LAST_CELLS_STAY = 0.95  # the chance, at each step, that a cell of the last time point stays where it is
+
 
 def cellrank_kernel(
     flow: LatentFlowModel,
@@ -71,4 +73,8 @@ def cellrank_kernel(
         (s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)
     }
     kernel = RealTimeKernel(adata, _keys.TIME, couplings)
-    return kernel.compute_transition_matrix(threshold=None, self_transitions="connectivities", conn_kwargs=neighbours)
+    kernel.compute_transition_matrix(threshold=None, self_transitions="connectivities", conn_kwargs=neighbours)
+    # If the last cells mixed quickly, GPCCA would find earlier cells more extreme, and pick those as terminal states.
+    stay = LAST_CELLS_STAY * (cells.time[rows] == lineage.course.times[-1])
+    kernel.transition_matrix = sparse.csr_matrix(sparse.diags(1 - stay) @ kernel.transition_matrix + sparse.diags(stay))
+    return kernel

@@ -25,10 +25,12 @@ def test_differential_expression_finds_the_drivers(trained):
 @pytest.mark.parametrize("likelihood", ["nb", "poisson"])
 def test_expression_accessors_agree_with_the_data(small, likelihood):
     small.X = sparse.csr_array(small.X)
-    vae, means = fit_vae(small, {"gene_likelihood": likelihood}, max_epochs=100), small.X.toarray().mean(axis=0)
+    FlatSCVI.setup_anndata(small)
+    vae, means = FlatSCVI(small, gene_likelihood=likelihood), small.X.toarray().mean(axis=0)
+    vae.train(150, train_size=1.0, enable_progress_bar=False)
     for found in (
         vae.get_normalized_expression(library_size="latent").to_numpy(),
-        vae.posterior_predictive_sample().todense(),
+        vae.posterior_predictive_sample(n_samples=20).todense().mean(axis=-1),
         vae.get_likelihood_parameters()["mean"],
     ):
         assert np.abs(found.mean(axis=0) - means).sum() < 0.1 * means.sum()
