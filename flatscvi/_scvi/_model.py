@@ -30,13 +30,14 @@ from flatscvi._scvi._plan import Plan, fixed_seed
 FORMAT_VERSION = 1
 CHECKPOINTS_PER_RUN = 20
 
-_NOISE = (  # Lightning's advice about loaders and logging, which does not apply to ours
+_NOISE = (  # advice about loaders and logging that does not apply to ours
     ".*does not have many workers",
     ".*but have no logger configured",
     ".*It is recommended to use `self.log.*sync_dist",
     ".*Checkpoint directory .* exists and is not empty",
     ".*early_stopping was automatically disabled",
     ".*LeafSpec",
+    ".*AccumulateGrad node's stream does not match",  # CUDA graphs are recorded on a stream of their own
     ".*Total length of .* across ranks is zero",
 )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,9 @@ import torch
 from scvi.train import TrainingPlan
 from torch import Tensor
 
+from flatscvi._scvi._average import WeightAverage
 from flatscvi._scvi._loader import CellLoader, SparseBatch
-
-AVERAGE_SHARE = 0.05  # of the schedule, over which the weights are averaged when training may stop early
-AVERAGE_EVERY = 2  # steps
+from flatscvi._scvi._replay import Replay
 
 
 def fixed_seed() -> int:
@@ -42,11 +41,13 @@ class _Sized:
 class Plan(TrainingPlan):
     """A training plan with a decaying learning rate, which logs once an epoch and never loses its good weights.
 
-    A subclass gives ``steps_per_epoch``, ``batches`` and ``objective``. With a ``validation`` loader, the plan scores
-    it after each epoch, and ends on the best averaged weights since the warm-up.
+    A subclass gives ``steps_per_epoch``, ``batches`` and ``terms``. With a ``validation`` loader, the plan scores it
+    after each epoch, and ends on the best averaged weights since the warm-up.
     """
 
+    betas = (0.9, 0.999)
     max_gradient_norm = math.inf
+    replayable = True  # whether `terms` can be recorded as a CUDA graph
 
     def __init__(self, module: torch.nn.Module, **kwargs: Any) -> None:
         super().__init__(module, **{"optimizer": "Custom", "optimizer_creator": self._adamw, "eps": 1e-8} | kwargs)
@@ -59,7 +60,7 @@ class Plan(TrainingPlan):
         # Everything that a checkpoint, or a spawned process, must hand on besides the weights.
         self.progress: dict[str, Any] = {"seed": int(torch.randint(2**31, ())), "history": {}, "diverged": False}
         self.progress |= {"best": math.inf, "best_epoch": -1, "weights": self._weights()}
-        self._sums: dict[str, Tensor] = {}
+        self._steps: list[Tensor] = []  # the loss and its terms, at each step of this epoch
 
     def steps_per_epoch(self, world_size: int) -> int:
         """Return the number of steps that each process takes in an epoch."""
@@ -69,9 +70,13 @@ class Plan(TrainingPlan):
         """Yield this process's mini-batches for one epoch, on the device."""
         raise NotImplementedError
 
-    def objective(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss, and the scalars to keep in the history."""
+    def terms(self, batch: Any) -> dict[str, Tensor]:
+        """Return the terms of the loss, which the history keeps."""
         raise NotImplementedError
+
+    def total(self, terms: dict[str, Tensor]) -> Tensor:
+        """Return the loss."""
+        return torch.stack(list(terms.values())).sum()
 
     def parameter_groups(self, parameters: list[Tensor]) -> list[dict]:
         """Group the parameters for the optimiser. Only weight matrices decay."""
@@ -97,7 +102,7 @@ class Plan(TrainingPlan):
 
     def _adamw(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         groups = self.parameter_groups(list(parameters))
-        return torch.optim.AdamW(groups, lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True)
 
     def configure_optimizers(self) -> dict:
         """Let the learning rate rise briefly and then fall along a cosine."""
@@ -136,25 +141,28 @@ class Plan(TrainingPlan):
 
     def on_train_start(self) -> None:
         """Start the running average, and stop at once if the checkpoint is of a run that had stopped."""
-        self._floats = [value for value in self._plain_module.state_dict().values() if value.is_floating_point()]
-        self.progress["average"] = [a.to(self.device, copy=True) for a in self.progress.get("average", self._floats)]
+        self._average = WeightAverage(self._plain_module, self.total_steps, self.progress.get("average"))
+        self.progress["average"] = self._average.values
+        # A replay writes its gradients over the last ones, and DDP and compilation need to see each operation.
+        alone = self.trainer.world_size == self.trainer.accumulate_grad_batches == 1
+        replay = self.replayable and self.device.type == "cuda" and alone and self.module is self._plain_module
+        self._training_terms = Replay(self.module, self.terms) if replay else self.terms
         self.trainer.should_stop = self._out_of_patience(self.current_epoch - 1)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        """Take one step. Sums stay on the device until the epoch ends."""
-        loss, scalars = self.objective(batch)
-        self._add({"train_loss": loss, "steps": torch.ones_like(loss)} | {f"{k}_train": v for k, v in scalars.items()})
+        """Take one step. Its losses stay on the device until the epoch ends."""
+        return self._record(self._training_terms(batch))
+
+    def _record(self, terms: dict[str, Tensor]) -> Tensor:
+        loss = self.total(terms)
+        with torch.no_grad():
+            self._steps.append(torch.stack([loss, *terms.values()]))
+        self._names = list(terms)
         return loss
 
-    def _add(self, scalars: dict[str, Tensor]) -> None:
-        for name, value in scalars.items():
-            self._sums[name] = value.detach() + self._sums[name] if name in self._sums else value.detach()
-
-    def _take_means(self) -> dict[str, float]:
-        sums = self.trainer.strategy.reduce(torch.stack(list(self._sums.values())).float()).tolist()
-        means = dict(zip(self._sums, sums, strict=True))
-        self._sums, weight = {}, means.pop("steps")
-        return {name: value / weight for name, value in means.items()}
+    def _take_means(self, part: str) -> dict[str, float]:
+        means, self._steps = self.trainer.strategy.reduce(torch.stack(self._steps).float().mean(dim=0)), []
+        return dict(zip([f"{part}_loss", *(f"{name}_{part}" for name in self._names)], means.tolist(), strict=True))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Clip the gradient."""
@@ -164,25 +172,8 @@ class Plan(TrainingPlan):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Update the running average of the weights."""
-        if self.keep_best and self.global_step % AVERAGE_EVERY == 0:
-            horizon = min(self.global_step / 4, AVERAGE_SHARE * self.total_steps)
-            for average, value in zip(self.progress["average"], self._floats, strict=True):
-                average.lerp_(value, min(1.0, AVERAGE_EVERY / horizon))
-
-    @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """Put the averaged weights in the module for a while.
-
-        Stopping early leaves the noise of a high learning rate in the weights. It costs little likelihood, but it
-        shifts whole populations' decoded means, which is most of a prediction's error.
-        """
-        pairs = list(zip(self._floats, self.progress["average"], strict=True)) if self.keep_best else []
-        own = [value.clone() for value, _ in pairs]
-        for value, average in pairs:
-            value.copy_(average)
-        yield
-        for (value, _), saved in zip(pairs, own, strict=True):
-            value.copy_(saved)
+        if self.keep_best:
+            self._average.update(self.global_step)
 
     def _validate(self) -> dict[str, float]:
         # The same noise at every epoch, so that scores differ only because the weights do.
@@ -190,18 +181,16 @@ class Plan(TrainingPlan):
             torch.manual_seed(0)
             self.eval()
             for batch in self.validation.batches(np.random.default_rng(0), self.device):
-                loss, scalars = self.objective(batch)
-                named = {"validation_loss": loss, "steps": torch.ones_like(loss)}
-                self._add(named | {f"{k}_validation": v for k, v in scalars.items()})
+                self._record(self.terms(batch))
             self.train()
-        return self._take_means()
+        return self._take_means("validation")
 
     def on_train_epoch_end(self) -> None:
         """Validate, record the epoch, keep the weights if they are good, and decide whether to stop."""
-        if not self._sums:
+        if not self._steps:
             return
-        scalars = self._take_means()
-        with self._averaged():
+        scalars = self._take_means("train")
+        with self._average.applied() if self.keep_best else nullcontext():
             scalars |= (self._validate() if self.validation else {}) | self.epoch_scalars()
             weights = self._weights()
         if not (np.isfinite(list(scalars.values())).all() and _finite(weights)):
@@ -234,7 +223,7 @@ class Plan(TrainingPlan):
 
     def restore(self) -> None:
         """Put the best weights into the module, or else the last good ones, even from an interrupted epoch."""
-        if self._sums and self.progress["best_epoch"] < 0 and _finite(self._weights()):
+        if self._steps and self.progress["best_epoch"] < 0 and _finite(self._weights()):
             return
         self._plain_module.load_state_dict(self.progress["weights"])
 

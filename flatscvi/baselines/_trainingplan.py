@@ -11,10 +11,11 @@ from flatscvi.baselines._module import GeodesicAEModule
 class GeodesicTrainingPlan(CellPlan):
     """Minimises the reconstruction error plus the geodesic loss."""
 
+    replayable = False
+
     def __init__(self, module: GeodesicAEModule, cells: CellLoader, *, lr: float = 3e-3, **kwargs: Any) -> None:
         super().__init__(module, cells, lr=lr, **kwargs)
 
-    def objective(self, batch: SparseBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss and its terms."""
-        terms = self.module.loss(batch.dense(batch.counts, self.module.encoder[0].in_features))
-        return terms["reconstruction_loss"] + terms["geodesic_loss"], terms
+    def terms(self, batch: SparseBatch) -> dict[str, Tensor]:
+        """Return the two losses."""
+        return self.module.loss(batch.dense(batch.counts, self.module.encoder[0].in_features))

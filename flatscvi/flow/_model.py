@@ -189,7 +189,7 @@ class LatentFlowModel(QueryMixin):
         pairs = solve_pairs(x, cells.growth_prior, design, relaxation, self.interpolation == "spline", fixed_seed())
         plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **plan_kwargs or {})
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
-        max_epochs = round(13 * design.n_segments**0.35) if max_epochs is None else max_epochs
+        max_epochs = round(4 * design.n_segments**0.6) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
 
 

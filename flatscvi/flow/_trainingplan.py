@@ -30,13 +30,15 @@ class FlowTrainingPlan(Plan):
         Arguments of :class:`scvi.train.TrainingPlan`.
     """
 
+    betas = (0.8, 0.95)  # a short memory, for a schedule of a few hundred steps
+
     def __init__(
         self,
         module: FlowModule,
         pairs: Pairs,
         batch_size: int,
         *,
-        lr: float = 1e-2,
+        lr: float = 3e-2,
         weight_decay: float = 0.01,
         **kwargs: Any,
     ) -> None:
@@ -68,10 +70,10 @@ class FlowTrainingPlan(Plan):
         parents = pairs.x[pairs.source[segment[..., None], FROM_SOURCE, pair]]
         yield from zip(segment, s, *path, parents, pairs.log_growth[segment[..., None], pair], strict=True)
 
-    def objective(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the sum of the networks' losses. They share no weights, so the sum needs no balancing."""
+    def terms(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        """Return the networks' losses. They share no weights, so their sum needs no balancing."""
         segment, s, position, velocity, parents, log_growth = batch
         losses = self.module.loss(segment, s, position, velocity)
         if self.module.growth is not None:
             losses["growth_loss"] = self.module.growth_loss(segment, parents, log_growth)
-        return torch.stack(list(losses.values())).sum(), losses
+        return losses

@@ -1,13 +1,13 @@
 """Optimal transport between two small populations. POT is imported late, because it loads every array library."""
 
-import warnings
-
 import numpy as np
 from scipy import sparse
 
 MAX_ITERATIONS = 50_000_000  # POT's default stops early from about 2,000 × 2,000
 BLUR = 0.1  # entropic regularisation, as a share of the relaxation
 CENTRING_ROUNDS = 2
+MAX_SINKHORN_STEPS = 2000
+MASS_TOLERANCE = 3e-4  # of the mass that one step moves
 LEAST_MASS = 1e-3  # relative to the mean: a dying cell must still have somewhere to go
 
 
@@ -32,25 +32,33 @@ def relaxed_marginal(x0: np.ndarray, x1: np.ndarray, prior: np.ndarray, relaxati
     KL, in units of the mean squared distance between cells. Both populations are centred first, with the fitted
     masses. Otherwise a plain drift would be read as growth of the cells in front.
     """
-    import ot
-    from scipy.spatial.distance import cdist
-
-    prior, x1 = prior / prior.sum(), x1 - x1.mean(axis=0)
-    target, blur, mass = np.full(len(x1), 1 / len(x1)), BLUR * relaxation, prior
-    unit = (x0.var(axis=0).sum() + x1.var(axis=0).sum()) or 1.0
+    prior = prior / prior.sum()
+    x0, x1 = x0 - prior @ x0, x1 - x1.mean(axis=0)
+    unit = relaxation * ((x0.var(axis=0).sum() + x1.var(axis=0).sum()) or 1.0)
+    # Terms of one later cell alone don't move the optimum, and nor does a floor against underflow.
+    gain = (2 * x0 @ x1.T - np.square(x0).sum(axis=1, keepdims=True)) / (unit * BLUR)
+    kernel = np.exp(np.maximum(gain - gain.max(axis=0), -200))
+    rows, mass = prior, prior
     for _ in range(CENTRING_ROUNDS):
-        cost = cdist(x0 - mass @ x0, x1, "sqeuclidean") / (unit * blur)
-        cost = np.minimum(cost - cost.min(axis=0), 200)  # neither step moves the optimum; both prevent underflow
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # judged by the mass below
-            plan = ot.unbalanced.sinkhorn_unbalanced(
-                prior, target, cost, 1.0, (1 / BLUR, np.inf), numItermax=2000, stopThr=1e-3
-            )
-        if not np.allclose(plan.sum(axis=0), target, rtol=0.01, atol=0):
-            raise RuntimeError("Unbalanced optimal transport did not converge. Try `unbalanced=False`.")
-        mass = plan.sum(axis=1)
+        # Moving x0 adds a term of each earlier cell alone to the cost, which is the same as tilting its prior.
+        tilt = x0 @ (mass @ x0) * 2 / (unit * (1 + BLUR))
+        rows, mass = _sinkhorn(kernel, prior * np.exp(np.maximum(tilt - tilt.max(), -100)), rows)
     mass = np.maximum(mass, LEAST_MASS / len(mass))
     return mass / mass.sum()
+
+
+def _sinkhorn(kernel: np.ndarray, prior: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row scaling and row sums of the plan with equal columns and relaxed rows (Chizat et al. 2018).
+
+    POT's solver waits for the scalings' common factor to settle, which takes most of its time and moves no mass.
+    """
+    previous = np.zeros_like(prior)
+    for _ in range(MAX_SINKHORN_STEPS):
+        reach = kernel @ (1 / (rows @ kernel)) / kernel.shape[1]
+        if np.abs((mass := rows * reach) - previous).sum() < MASS_TOLERANCE:
+            return rows, mass
+        rows, previous = prior * reach ** (-1 / (1 + BLUR)), mass
+    raise RuntimeError("Unbalanced optimal transport did not converge. Try `unbalanced=False`.")
 
 
 def draw_partners(plan: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

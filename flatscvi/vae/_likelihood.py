@@ -41,9 +41,9 @@ class _NegativeBinomialLoss(torch.autograd.Function):
         loss = zeros_term.sum() + (x * (log1p_ratio.take(at) - log_ratio_x) + gammas).sum()
 
         by_log_mean = mean.put_(at, mean.take(at) - x).div_(ratio.add_(1))
-        digammas = torch.zeros_like(theta).flatten()
-        digammas.scatter_add_(0, theta_at, _digamma(shifted) - _digamma(theta).take(theta_at))
-        by_log_theta = zeros_term - theta * digammas.view_as(theta) - by_log_mean.sum_to_size(theta.shape)
+        # Summed through a dense matrix, because a GPU's scattered sums differ from run to run.
+        digammas = ratio.zero_().put_(at, _digamma(shifted) - _digamma(theta).take(theta_at)).sum_to_size(theta.shape)
+        by_log_theta = zeros_term - theta * digammas - by_log_mean.sum_to_size(theta.shape)
         by_logits = by_log_mean.addcmul_(proportions, by_log_mean.sum(dim=-1, keepdim=True), value=-1)
         ctx.save_for_backward(by_logits, by_log_theta)
         return loss

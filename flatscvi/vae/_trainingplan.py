@@ -69,17 +69,22 @@ class FlatTrainingPlan(CellPlan):
         done = 1.0 if self.is_warm else self.global_step / self.n_steps_kl_warmup
         return self.min_kl_weight + done * (self.max_kl_weight - self.min_kl_weight)
 
-    def objective(self, batch: SparseBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return Eq. 18 and its terms."""
+    def terms(self, batch: SparseBatch) -> dict[str, Tensor]:
+        """Return −ELBO, its two parts, and the penalty before λ."""
         module = self.module
         module.px_r.data.clamp_(-MAX_LOG_THETA, MAX_LOG_THETA)
         reconstruction, kl, u = module.sparse_elbo(batch)
-        loss = reconstruction + (self._kl_weight if self.training else self.max_kl_weight) * kl
-        scalars = {"elbo": reconstruction + kl, "reconstruction_loss": reconstruction, "kl_local": kl}
+        terms = {"elbo": (reconstruction + kl).detach(), "reconstruction_loss": reconstruction, "kl_local": kl}
         if module.flatness_weight > 0:
-            penalty = module.flatness_penalty(u, batch, self.n_metric_points if self.training else VALIDATION_POINTS)
-            loss, scalars["flatness_penalty"] = loss + module.flatness_weight * penalty, penalty
-        return loss, scalars
+            n_points = self.n_metric_points if self.training else VALIDATION_POINTS
+            terms["flatness_penalty"] = module.flatness_penalty(u, batch, n_points)
+        return terms
+
+    def total(self, terms: dict[str, Tensor]) -> Tensor:
+        """Return Eq. 18."""
+        kl_weight = self._kl_weight if self.training else self.max_kl_weight
+        loss = terms["reconstruction_loss"].add(terms["kl_local"], alpha=kl_weight)
+        return loss.add(terms.get("flatness_penalty", 0.0), alpha=self.module.flatness_weight)
 
     def epoch_scalars(self) -> dict[str, float]:
         """Return the KL weight and α, and note in the module whether the warm-up is over."""

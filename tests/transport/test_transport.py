@@ -1,4 +1,5 @@
 import numpy as np
+import ot
 import pytest
 import torch
 import torchdiffeq
@@ -38,6 +39,19 @@ def test_a_solver_that_fails_is_an_error(monkeypatch):
     monkeypatch.setattr(_coupling, "MAX_ITERATIONS", 5)
     with pytest.raises(RuntimeError, match="did not converge"):
         transport.exact_plan(np.random.default_rng(0).random((50, 50)))
+
+
+@pytest.mark.parametrize("relaxation", [0.1, 0.3, 3])
+def test_the_relaxed_marginal_is_that_of_pot(relaxation):
+    rng = np.random.default_rng(0)
+    x0, x1 = (rng.normal(size=(150, 3)) + 5 * (rng.random((150, 1)) < share) for share in (0.2, 0.6))
+    prior, unit = rng.dirichlet(np.full(150, 5)), x0.var(axis=0).sum() + x1.var(axis=0).sum()
+    mass = prior
+    for _ in range(2):
+        cost = cdist(x0 - mass @ x0, x1 - x1.mean(axis=0), "sqeuclidean") / unit
+        weights = (relaxation / 10, (relaxation, np.inf))
+        mass = ot.sinkhorn_unbalanced(prior, np.full(150, 1 / 150), cost, *weights, stopThr=1e-10).sum(axis=1)
+    assert np.abs(transport.relaxed_marginal(x0, x1, prior, relaxation) - mass).sum() < 0.01
 
 
 def test_a_drift_is_not_read_as_growth():

@@ -1,0 +1,44 @@
+"""CUDA graphs. A training step is hundreds of tiny kernels, and launching them costs far more than their work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Terms = Callable[[Any], dict[str, Tensor]]
+
+
+class _Bound(nn.Module):
+    """A function with the module whose weights it uses, which is how PyTorch learns what to differentiate."""
+
+    def __init__(self, module: nn.Module, function: Terms) -> None:
+        super().__init__()
+        self.module, self.forward = module, function
+
+
+class Replay:
+    """Records a function of a mini-batch, with its gradient, once for each size of batch, and replays it after that.
+
+    The function must not read a tensor's value on the host, and each call overwrites the last one's result.
+    """
+
+    def __init__(self, module: nn.Module, function: Terms) -> None:
+        self._module, self._function = module, function
+        self._graphs: dict[int, Any] = {}
+
+    def __call__(self, batch: tuple) -> dict[str, Tensor]:
+        """Return ``function(batch)``. The length of the batch's first tensor must determine all its shapes."""
+        if (size := len(batch[0])) not in self._graphs:
+            self._graphs[size] = self._record(batch)
+        return self._graphs[size](batch)
+
+    def _record(self, batch: tuple) -> Any:
+        # Recording runs the function a few times. That must leave no trace, or a resumed run would differ.
+        buffers, device = [buffer.clone() for buffer in self._module.buffers()], batch[0].device
+        precision = {"dtype": torch.get_autocast_dtype("cuda"), "enabled": torch.is_autocast_enabled("cuda")}
+        with torch.random.fork_rng([device]), torch.autocast("cuda", cache_enabled=False, **precision):
+            graph = torch.cuda.make_graphed_callables(_Bound(self._module, self._function), (batch,), 2)
+        for buffer, saved in zip(self._module.buffers(), buffers, strict=True):
+            buffer.copy_(saved)
+        return graph
