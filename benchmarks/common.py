@@ -87,14 +87,17 @@ def cached_vae(name: str, adata: ad.AnnData):
     return vae
 
 
-def measured(*command) -> tuple[float, float, str]:
-    """Run a command, and return its seconds, its peak memory in GB, and what it printed."""
+def measured(*command, timeout: float = np.inf) -> tuple[float, float, str | None]:
+    """Run a command, and return its seconds, its peak memory in GB, and what it printed, or None if it was stopped."""
     start, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     peak, watched = 0, psutil.Process(process.pid)
     with ThreadPoolExecutor(1) as reader:
         output = reader.submit(process.stdout.read)
         while process.poll() is None:
             peak = max(peak, watched.memory_info().rss)
+            if time.perf_counter() - start > timeout:
+                process.kill()
+                return timeout, peak / 1e9, None
             time.sleep(0.05)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)

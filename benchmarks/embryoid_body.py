@@ -12,7 +12,9 @@ from flatscvi import metrics
 
 SETTINGS = {
     "default": {},
+    "linear": {"interpolation": "linear"},
     "spline": {"interpolation": "spline"},
+    "balanced spline": {"interpolation": "spline", "unbalanced": False},
     "torchcfm": None,
 }
 TORCHCFM_STEPS = 1000

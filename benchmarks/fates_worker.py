@@ -8,7 +8,8 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 
-method, data = sys.argv[1], np.load(sys.argv[2])
+method, path, epsilon = json.loads(sys.argv[1])
+data = np.load(path)
 obs = pd.DataFrame({"time": data["time"], "cluster": pd.Categorical(data["cluster"])}).rename(index=str)
 adata, times = ad.AnnData(data["z"], obs=obs, obsm={"X_flatscvi": data["z"]}), np.unique(data["time"])
 
@@ -24,20 +25,9 @@ else:
     from moscot.problems.time import TemporalProblem
 
     start = time.perf_counter()
-    problem = TemporalProblem(adata).prepare("time", joint_attr="X_flatscvi").solve()
-    pulled = [
-        problem.pull(
-            times[0],
-            times[-1],
-            "cluster",
-            name,
-            normalize=False,
-            scale_by_marginals=True,
-            return_all=True,
-            key_added=None,
-        )
-        for name in "AB"
-    ]
+    problem = TemporalProblem(adata).prepare("time", joint_attr="X_flatscvi").solve(epsilon=epsilon)
+    options = {"normalize": False, "scale_by_marginals": True, "return_all": True, "key_added": None}
+    pulled = [problem.pull(times[0], times[-1], "cluster", name, **options) for name in "AB"]
     a, b = (np.concatenate([np.ravel(masses[t]) for t in times]) for masses in pulled)
     fate = a / (a + b)
 committed = (data["cluster"] != "progenitor") & (data["time"] < times[-1])

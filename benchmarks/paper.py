@@ -15,9 +15,9 @@ from known_truth import fit_flow, fit_vae
 from flatscvi import metrics, pl, pp, tl
 from flatscvi.baselines import GeodesicAE
 
-MODELS = ["geodesic_ae", "nbvae", "flat"]
+MODELS = {"geodesic_ae": None, "nbvae": (0, "relative"), "absolute": (1, "absolute"), "flat": (10, "relative")}
+PAPER_FLOW = {"interpolation": "linear", "unbalanced": False}
 TERMINAL = {"celegans": ["ADL", "ASG", "AWA", "AWB", "AWC"]}
-CELLRANK_CELLS = 2000  # without PETSc, CellRank's Schur step is dense
 
 
 def subsample(adata: ad.AnnData, n_cells: int) -> ad.AnnData:
@@ -47,8 +47,8 @@ class Experiments:
             model.train(self.epochs(256), enable_progress_bar=False)
             adata.obsm["X_flatscvi"] = model.get_latent_representation()
         else:
-            model = self.vae(10 * (name == "flat"), "relative", n_latent)
-        return model, fit_flow(model.adata, self.args.time_key)
+            model = self.vae(*MODELS[name], n_latent)
+        return model, fit_flow(model.adata, self.args.time_key, PAPER_FLOW)
 
     def table_1(self) -> pd.DataFrame:
         rows = {}
@@ -64,16 +64,18 @@ class Experiments:
     def table_2(self) -> pd.DataFrame:
         args = self.args
         options = {"protocol": "paper", "cache_dir": args.out / "folds", "progress": False}
-        results = tl.holdout(self.adata, args.time_key, args.times, [*MODELS, "previous"], args.seeds, **options)
+        own = {"absolute": {"vae": {"flatness": "absolute"}}}
+        methods = {name: own.get(name, {}) | {"flow": PAPER_FLOW} for name in MODELS}
+        results = tl.holdout(self.adata, args.time_key, args.times, [methods, "previous"], args.seeds, **options)
         by_seed = results.groupby(["method", "space", "metric", "seed"])["value"].mean().groupby(level=[0, 1, 2])
         table = by_seed.agg(lambda values: f"{values.mean():.2f} ± {values.std():.2f}").unstack([1, 2])
         latent, genes = ("w2", "mmd_polynomial", "mean_distance"), ("density", "coverage", "energy")
         return table[[("latent", m) for m in latent] + [("genes", m) for m in genes]].droplevel(0, axis=1)
 
     def figure_2(self) -> pd.DataFrame:
-        figure, grid = plt.subplots(1, 3, figsize=(14, 3.6), layout="constrained")
+        figure, grid = plt.subplots(2, 2, figsize=(12, 7.5), layout="constrained")
         explained = {}
-        for ax, name in zip(grid, MODELS, strict=True):
+        for ax, name in zip(grid.flat, MODELS, strict=True):
             adata = self.models(name, 10)[0].adata
             variances = np.linalg.eigvalsh(np.cov(adata.obsm["X_flatscvi"].T))
             explained[name] = variances[-2:].sum() / variances.sum()
@@ -89,7 +91,7 @@ class Experiments:
         times, real = np.unique(flow.cells.time), vae.adata
         simulated = ad.concat([tl.predict(flow, vae, t, start_time=times[0]) for t in times])
         tl.transfer_labels(flow, simulated, key)
-        fates = real.obs.loc[flow.cells.time == times[-1], key].value_counts().index[:2]
+        fates = (self.args.terminal or self.final_clusters())[:2]
         drivers = tl.driver_genes(flow, vae, key, fates).query("rank == 1")
         figure, grid = plt.subplots(2, 3, figsize=(13, 6.5), layout="constrained")
         pl.embedding(real, key, ax=grid[0, 0]).set_title("real")
@@ -110,28 +112,16 @@ class Experiments:
         figure.savefig(self.args.out / "figure_3.png", dpi=70)
         return pd.DataFrame(rows).T
 
-    def terminal_states(self, name: str) -> set[str]:
-        """Return the clusters that CellRank finds as macrostates, among 10 to 20, that a walk stays in."""
+    def terminal_states(self, name: str, n_states: int) -> list[str]:
+        """Return the main cluster of each of CellRank's ``n_states`` most stable macrostates, among twice as many."""
         from cellrank.estimators import GPCCA
 
         flow = self.models(name, 10)[1]
-        if flow.adata.n_obs > CELLRANK_CELLS:
-            flow = fit_flow(subsample(flow.adata, CELLRANK_CELLS), self.args.time_key)
-        estimator, found = GPCCA(tl.cellrank_kernel(flow)).compute_schur(20, method="brandts"), set()
-        for n_states in (10, 15, 19):
-            estimator.compute_macrostates(n_states, cluster_key=self.args.cluster_key)
-            estimator.predict_terminal_states("top_n", n_states=n_states // 2, allow_overlap=True)
-            found |= {
-                state.rstrip("0123456789").removesuffix("_") if state not in self.clusters else state
-                for state in estimator.terminal_states.cat.categories
-            }
-            if self.args.terminal and set(self.args.terminal) <= found:
-                break
-        return found
-
-    @property
-    def clusters(self) -> set:
-        return set(self.adata.obs[self.args.cluster_key])
+        estimator = GPCCA(tl.cellrank_kernel(flow)).compute_schur(2 * n_states + 1, method="brandts")
+        estimator.compute_macrostates(2 * n_states)
+        estimator.predict_terminal_states("top_n", n_states=n_states, allow_overlap=True)
+        labels = estimator.adata.obs[self.args.cluster_key].groupby(estimator.terminal_states, observed=True)
+        return sorted(labels.agg(lambda cells: cells.mode()[0]))
 
     def figure_4(self) -> pd.DataFrame:
         rows = {name: {} for name in MODELS}
@@ -149,12 +139,17 @@ class Experiments:
         return table
 
     def figure_4a(self) -> pd.DataFrame:
-        found, known = {name: self.terminal_states(name) for name in MODELS}, set(self.args.terminal or [])
-        rows = {
-            n: {"known found": f"{len(s & known)} of {len(known)}", "states": " ".join(sorted(s))}
-            for n, s in found.items()
-        }
-        return pd.DataFrame(rows).T
+        known, rows = self.args.terminal or self.final_clusters()[:8], {}
+        for name in MODELS:
+            states = self.terminal_states(name, len(known))
+            rows[name] = {"found": f"{len(set(states) & set(known))} of {len(known)}", "states": ", ".join(states)}
+        return pd.DataFrame(rows | {"sought": {"found": "", "states": ", ".join(sorted(known))}}).T
+
+    def final_clusters(self) -> list[str]:
+        """Return the clusters that hold at least 5% of the last time point, largest first."""
+        flow = self.models("flat", 10)[1]
+        shares = flow.adata.obs[self.args.cluster_key][flow.cells.time == flow.cells.time.max()].value_counts(True)
+        return list(shares.index[shares >= 0.05])
 
 
 def main() -> None:
@@ -167,7 +162,7 @@ def main() -> None:
     parser.add_argument("--times", nargs="+", help="time points to leave out (all inner ones, or the standard folds)")
     parser.add_argument("--terminal", nargs="+", help="the clusters that are known to be terminal")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--sweep-cells", type=int, default=2500)
+    parser.add_argument("--sweep-cells", type=int, default=2500, help="CellRank's time is cubic in them")
     parser.add_argument("--sweep-steps", type=int, default=1000, help="training steps in all but Table 2")
     args = parser.parse_args()
     quiet()

@@ -15,18 +15,18 @@ def torchcfm_training(z: np.ndarray, time: np.ndarray, batch_size: int = 256) ->
     from torchcfm.models import MLP
     from torchdiffeq import odeint
 
-    times = np.unique(time)
-    populations = [torch.tensor(z[time == t], dtype=torch.float32) for t in times]
+    times, device = np.unique(time), "cuda" if torch.cuda.is_available() else "cpu"
+    populations = [torch.tensor(z[time == t], dtype=torch.float32, device=device) for t in times]
     matcher, network = ExactOptimalTransportConditionalFlowMatcher(sigma=0.1), MLP(z.shape[1], w=64, time_varying=True)
-    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(network.to(device).parameters(), 1e-3)
 
     @torch.no_grad()
     def push(points, start, end):
         def field(t, x):
             return network(torch.cat([x, t.expand(len(x), 1)], dim=1))
 
-        span = torch.tensor([start, end], dtype=torch.float32)
-        return odeint(field, torch.tensor(points, dtype=torch.float32), span, rtol=1e-4, atol=1e-4)[1].numpy()
+        x, span = (torch.tensor(values, dtype=torch.float32, device=device) for values in (points, [start, end]))
+        return odeint(field, x, span, rtol=1e-4, atol=1e-4)[1].cpu().numpy()
 
     while True:
         inputs, targets = [], []

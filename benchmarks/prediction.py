@@ -6,13 +6,19 @@ from common import CACHE, quiet, standard_folds
 
 from flatscvi import tl
 
+FLOWS = {
+    "balanced": {"unbalanced": False},
+    "linear": {"interpolation": "linear"},
+    "spline": {"interpolation": "spline"},
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", default=["semrau", "celegans", "lung"])
-    parser.add_argument("--also", nargs="+", default=[], choices=["nbvae", "geodesic_ae", "balanced"])
+    parser.add_argument("--also", nargs="+", default=[], choices=["nbvae", "geodesic_ae", *FLOWS])
     args = parser.parse_args()
     quiet()
-    also = [{name: {"flow": {"unbalanced": False}}} if name == "balanced" else name for name in args.also]
+    also = [{name: {"flow": FLOWS[name]}} if name in FLOWS else name for name in args.also]
     for name in args.sets:
         adata, times = standard_folds(name)
         methods = ["flat", *also, "pca_ot", "previous", "mixture", "even_mixture"]

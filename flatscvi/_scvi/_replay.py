@@ -33,11 +33,11 @@ class Replay:
             self._graphs[size] = self._record(batch)
         return self._graphs[size](batch)
 
-    def _record(self, batch: tuple) -> Any:
+    def _record(self, batch: Any) -> Any:
         # Recording runs the function a few times. That must leave no trace, or a resumed run would differ.
         buffers, device = [buffer.clone() for buffer in self._module.buffers()], batch[0].device
-        precision = {"dtype": torch.get_autocast_dtype("cuda"), "enabled": torch.is_autocast_enabled("cuda")}
-        with torch.random.fork_rng([device]), torch.autocast("cuda", cache_enabled=False, **precision):
+        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        with torch.random.fork_rng([device]), uncached:
             graph = torch.cuda.make_graphed_callables(_Bound(self._module, self._function), (batch,), 2)
         for buffer, saved in zip(self._module.buffers(), buffers, strict=True):
             buffer.copy_(saved)

@@ -54,7 +54,8 @@ def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--n-latent", type=int, default=10, metavar="D", help="dimension of the latent space (10)")
     add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10)")
-    add("--interpolation", choices=["linear", "spline"], default="linear", help="paths between time points (linear)")
+    paths = ["smooth", "linear", "spline"]
+    add("--interpolation", choices=paths, default="smooth", help="paths between time points (smooth)")
     add("--balanced", action="store_true", help="explain all change by movement, and none by growth")
     add("--max-epochs", type=int, metavar="N", help="length of the VAE's training (chosen from the number of cells)")
     add("--seed", type=int, default=0, help="seed of everything (0)")

@@ -1,23 +1,16 @@
 """A fold: the data with one time point left out, and the populations on which it is scored."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
-from flatscvi import _keys
-from flatscvi._counts import chunks, read_rows
 from flatscvi.flow import Cells, Design
-from flatscvi.pp import variable_genes
-
-logger = logging.getLogger(_keys.LOGGER)
+from flatscvi.pp._genes import cut_to_variable_genes
 
 MIN_CELLS = 12  # in a population that is scored: coverage looks at 10 neighbours
-RANKING_CELLS = 20_000
 
 
 @dataclass(frozen=True)
@@ -55,13 +48,8 @@ class Fold:
     ) -> None:
         self.time, self.strict = time, strict
         seen = np.flatnonzero((cells.time != time) | (not strict))
-        ranked = np.sort(np.random.default_rng(0).permutation(seen)[:RANKING_CELLS])
-        genes = variable_genes(read_rows(matrix, ranked), n_top_genes)
-        counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
-        keep = np.diff(counts.indptr) > 0
-        if not keep.all():
-            logger.warning(f"Dropped {(~keep).sum():,} cells with no counts in the genes chosen for time {time:g}.")
-        self.counts, self.cells = counts[keep], cells.subset(keep)
+        self.counts, keep, _ = cut_to_variable_genes(matrix, cells.index, seen, n_top_genes, seed=0)
+        self.cells = cells.subset(keep)
         self.obs = obs[keep].set_axis(np.flatnonzero(keep).astype(str))
         self.training = np.flatnonzero(self.cells.time != time)
         self.seen = self.training if strict else np.arange(keep.sum())

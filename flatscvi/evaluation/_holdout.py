@@ -1,13 +1,10 @@
 """Leaving out each time point in turn."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any, Literal
 
-import joblib
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -15,18 +12,15 @@ from tqdm.auto import tqdm
 
 from flatscvi import _keys
 from flatscvi._checks import obs_column, one_of, some, unconfounded, whole
-from flatscvi._counts import check_counts, chunks, count_matrix
-from flatscvi._io import staged
+from flatscvi._counts import check_counts, count_matrix
 from flatscvi._scvi import quietly
 from flatscvi._time import TimeAxis
-from flatscvi.evaluation._baselines import BASELINES
-from flatscvi.evaluation._folds import MIN_CELLS, Fold, targets
-from flatscvi.evaluation._methods import Trainer, read_methods
-from flatscvi.evaluation._scorer import Scorer
+from flatscvi.evaluation._folds import MIN_CELLS, targets
+from flatscvi.evaluation._methods import read_methods
+from flatscvi.evaluation._runner import NOISE_FLOOR, Run, Runner, with_cache
 from flatscvi.flow import Cells
 
 COLUMNS = ["time", "group", "method", "seed", "space", "metric", "value"]
-NOISE_FLOOR = "noise_floor"
 
 
 def holdout(
@@ -132,33 +126,19 @@ def holdout(
     check_counts(adata, layer)
     matrix = count_matrix(adata, layer)
 
-    jobs = list(product(left_out, seeds, settings))
-    if shard is not None:
-        if not 0 <= shard[0] < shard[1]:
-            raise ValueError(f"`shard` is (i, n) with 0 ≤ i < n, not {shard}.")
-        jobs.sort(key=lambda job: settings[job[2]] is None)  # deal out the costly jobs evenly
-        jobs = sorted(jobs[shard[0] :: shard[1]], key=lambda job: job[:2])
-    context: list = [protocol, n_top_genes, vae_keys, covariates, flow_keys]
-    context += [] if cache_dir is None else [_fingerprint(matrix, obs)]
+    jobs = _jobs(left_out, seeds, settings, shard)
     train_kwargs = {"enable_progress_bar": False} | (train_kwargs or {})
-    context.append({key: value for key, value in train_kwargs.items() if key not in ("accelerator", "devices")})
-
+    keys = (vae_keys | covariates, flow_keys, train_kwargs)
+    run: Run = Runner(matrix, obs, cells, n_top_genes, protocol == "strict", keys).run
+    if cache_dir is not None:
+        training = {key: value for key, value in train_kwargs.items() if key not in ("accelerator", "devices")}
+        run = with_cache(run, cache_dir, matrix, obs, [protocol, n_top_genes, *keys[:2], training])
     rows: list[list] = []
-    runner = _Runner(
-        matrix, obs, cells, n_top_genes, protocol == "strict", (vae_keys | covariates, flow_keys, train_kwargs)
-    )
     try:
         for time, seed, name in (bar := tqdm(jobs, disable=not progress, unit="job")):
             bar.set_description(f"Time {time:g}, seed {seed}, {name}")
-            path = Path(cache_dir or "", f"{joblib.hash([context, time, seed, name, settings[name]])}.json")
-            if cache_dir is not None and path.exists():
-                rows += json.loads(path.read_text())
-                continue
             with quietly():
-                rows += (new := runner.run(time, seed, name, settings[name]))
-            if cache_dir is not None:
-                with staged(cache_dir) as stage:
-                    (stage / path.name).write_text(json.dumps(new))
+                rows += run(time, seed, name, settings[name])
     except KeyboardInterrupt as interruption:
         interruption.results = pd.DataFrame(rows, columns=COLUMNS)  # type: ignore[attr-defined]
         raise
@@ -177,44 +157,11 @@ def _left_out(cells: Cells, axis: TimeAxis, times: Sequence[Any] | None) -> list
     return usable
 
 
-def _fingerprint(matrix: Any, obs: pd.DataFrame) -> str:
-    parts = [joblib.hash((block.data, block.indices, block.indptr)) for _, block in chunks(matrix)]
-    return joblib.hash((parts, pd.util.hash_pandas_object(obs).to_numpy()))
-
-
-class _Runner:
-    """Runs jobs, keeping the fold, scorers and representations while consecutive jobs share them."""
-
-    def __init__(
-        self, matrix: Any, obs: pd.DataFrame, cells: Cells, n_top_genes: int, strict: bool, keys: tuple
-    ) -> None:
-        self._data, self._options, self._keys = (matrix, obs, cells), (n_top_genes, strict), keys
-        self._current: tuple = (None, None)
-        self._trained: dict = {}
-
-    def run(self, time: float, seed: int, name: str, settings: dict | None) -> list[list]:
-        if time != self._current[0]:
-            self._fold = Fold(*self._data, time, *self._options)
-        fold = self._fold
-        if (time, seed) != self._current:
-            self._trainer = Trainer(fold, seed, {} if fold.strict else self._trained, *self._keys)
-            self._scorers = [Scorer(fold, target, seed) for target in fold.targets]
-        self._current = (time, seed)
-
-        predictions = {} if settings is None else self._trainer.predict(settings)
-        rows = []
-        for scorer in self._scorers:
-            target = scorer.target
-            if settings is not None:
-                prediction = predictions[target.name]
-                scores = {name: scorer.score(prediction)}
-                if not fold.strict and (z := prediction.embedding) is not None:  # the paper's baseline, in this space
-                    scores[f"previous in {name}"] = scorer.score_latent(z[target.earlier], z)
-            elif name == NOISE_FLOOR:
-                scores = {name: scorer.noise_floor()}
-            else:
-                scores = {name: scorer.score(BASELINES[name](fold, target, np.random.default_rng(seed)))}
-            rows += [
-                [time, target.name, m, seed, *key, value] for m, found in scores.items() for key, value in found.items()
-            ]
-        return rows
+def _jobs(times: list[float], seeds: Sequence[int], settings: dict, shard: tuple[int, int] | None) -> list[tuple]:
+    jobs = list(product(times, seeds, settings))
+    if shard is None:
+        return jobs
+    if not 0 <= shard[0] < shard[1]:
+        raise ValueError(f"`shard` is (i, n) with 0 ≤ i < n, not {shard}.")
+    jobs.sort(key=lambda job: settings[job[2]] is None)  # deal out the costly jobs evenly
+    return sorted(jobs[shard[0] :: shard[1]], key=lambda job: job[:2])

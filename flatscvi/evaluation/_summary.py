@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from flatscvi.evaluation._holdout import NOISE_FLOOR
+from flatscvi.evaluation._runner import NOISE_FLOOR
 
 MARGIN = 0.05  # a smaller relative difference is called level, however steady it is over seeds
 _REFERENCES = ("mixture", "even_mixture", "previous", "pca_ot", NOISE_FLOOR)

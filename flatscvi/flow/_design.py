@@ -129,7 +129,7 @@ class Design:
             raise ValueError("Some cells have no condition after the arms have parted. Fill it in or drop them.")
 
         self.courses: dict[Any, Course] = {}
-        self.n_segments = 0
+        self.n_segments, self.n_shared = 0, n_shared  # the leading time points that all arms share
         for arm in sorted(later or labels[times[0]], key=str):
             own = {t: rows[cells.condition[rows] == arm] for t, rows in at.items() if arm in labels[t]}
             populations = {t: at[t] for t in times[:n_shared]} | own

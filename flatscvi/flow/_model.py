@@ -33,7 +33,8 @@ class LatentFlowModel(QueryMixin):
     adata
         Data registered with :meth:`setup_anndata`.
     interpolation
-        ``"linear"`` paths between consecutive time points, or a ``"spline"`` through all of them.
+        The paths between time points. ``"smooth"`` ones bend towards the time points on either side, ``"linear"``
+        ones are the paper's straight lines, and a ``"spline"`` is a natural cubic through all the time points.
     sigma
         Noise around the paths (Eq. 9), as a share of the latent's standard deviation.
     unbalanced
@@ -56,7 +57,7 @@ class LatentFlowModel(QueryMixin):
     def __init__(
         self,
         adata: AnnData | None = None,
-        interpolation: Literal["linear", "spline"] = "linear",
+        interpolation: Literal["smooth", "linear", "spline"] = "smooth",
         sigma: float = 0.1,
         unbalanced: bool = True,
         growth_penalty: float = 0.3,
@@ -65,7 +66,7 @@ class LatentFlowModel(QueryMixin):
         registry: dict | None = None,
     ) -> None:
         super().__init__(adata, registry)
-        one_of("interpolation", interpolation, ["linear", "spline"])
+        one_of("interpolation", interpolation, ["smooth", "linear", "spline"])
         one_of("unbalanced", unbalanced, [True, False])
         if non_negative("growth_penalty", growth_penalty) < 0.01:
             raise ValueError("`growth_penalty` must be at least 0.01.")
@@ -186,7 +187,7 @@ class LatentFlowModel(QueryMixin):
         """
         cells, design = self.dynamics.cells, self.dynamics.design
         x, relaxation = self.dynamics.standardised(cells.z), self.growth_penalty if self.unbalanced else None
-        pairs = solve_pairs(x, cells.growth_prior, design, relaxation, self.interpolation == "spline", fixed_seed())
+        pairs = solve_pairs(x, cells, design, relaxation, self.interpolation, fixed_seed())
         plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **plan_kwargs or {})
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = round(4 * design.n_segments**0.6) if max_epochs is None else max_epochs

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
-from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from flatscvi.flow._design import Course, Design, Part, Segment
-from flatscvi.transport import draw_partners, exact_plan, relaxed_marginal, spline_slopes, systematic_sample
+from flatscvi.flow._cells import Cells
+from flatscvi.flow._design import Design, Part, Segment
+from flatscvi.flow._slopes import path_slopes
+from flatscvi.transport import draw_partners, exact_plan, relaxed_marginal, systematic_sample
 
 BLOCK_CELLS = 512
 FROM_SOURCE, FROM_TARGET = 0, 1
@@ -31,25 +32,24 @@ class Pairs(NamedTuple):
     source: Tensor
     target: Tensor
     log_growth: Tensor  # segments × pairs: of the first set's source cells, over the interval
-    slopes: Tensor | None  # segments × 2 × pairs × 2 × d: of the spline, at both ends
+    slopes: Tensor | None  # segments × 2 × pairs × 2 × d: of curved paths, at both ends
 
 
 def solve_pairs(
-    x: np.ndarray, growth_prior: np.ndarray, design: Design, relaxation: float | None, spline: bool, seed: int
+    x: np.ndarray, cells: Cells, design: Design, relaxation: float | None, interpolation: str, seed: int
 ) -> Pairs:
     """Match cells over every interval. No matrix is larger than a block, however many cells there are."""
     n_pairs = BLOCK_CELLS * int(np.clip(64 // design.n_segments, 3, 8))
 
     def solve(segment: Segment) -> tuple[np.ndarray, np.ndarray]:
-        return _solve_segment(
-            x, growth_prior, segment, relaxation, n_pairs, np.random.default_rng([seed, segment.number])
-        )
+        rng = np.random.default_rng([seed, segment.number])
+        return _solve_segment(x, cells.growth_prior, segment, relaxation, n_pairs, rng)
 
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # POT releases the GIL
         ends, log_growth = map(np.stack, zip(*pool.map(solve, design.segments), strict=True))
     slopes = None
-    if spline:
-        slopes = torch.from_numpy(np.concatenate([_slopes(x, ends, course) for course in design.courses.values()]))
+    if interpolation != "linear":
+        slopes = torch.from_numpy(path_slopes(x, cells.group, ends, design, interpolation))
     source, target = torch.from_numpy(ends).unbind(-1)
     return Pairs(torch.from_numpy(x).float(), source, target, torch.from_numpy(log_growth).float(), slopes)
 
@@ -92,34 +92,3 @@ def _solve_part(
         )
         log_growth.append(np.log(mass[i] * len(source)) + level)
     return np.concatenate(ends, axis=-1).transpose(0, 2, 1), np.concatenate(log_growth)[:, None]
-
-
-def _slopes(x: np.ndarray, ends: np.ndarray, course: Course, reach: int = 6) -> np.ndarray:
-    """Extend each pair to a chain over the time points, and return its spline's slopes per interval.
-
-    A knot's influence falls about fourfold with each time point, so chains stop after ``reach`` on either side.
-    """
-    ends, n_times = ends[[segment.number for segment in course.segments]], len(course.times)
-
-    def step(k: int, side: int) -> np.ndarray:
-        """Map each cell at one end of interval k to its partner, or to that of the nearest paired cell."""
-        cells, pairs = course.populations[k + side], ends[k, side]
-        partner = np.zeros(len(x), dtype=np.int32)
-        nearest = NearestNeighbors(n_neighbors=1).fit(x[pairs[:, side]]).kneighbors(x[cells], return_distance=False)
-        partner[cells] = pairs[nearest[:, 0], 1 - side]
-        return partner
-
-    later, earlier = np.zeros((2, len(x)), dtype=np.int32)
-    for k in range(n_times - 1):
-        later += step(k, FROM_SOURCE)
-        earlier += step(k, FROM_TARGET)
-    weights, slopes = spline_slopes(course.times), []
-    for k, segment in enumerate(course.segments):
-        chain = {k: ends[k, ..., 0], k + 1: ends[k, ..., 1]}
-        for j in range(k + 2, n_times):
-            chain[j] = later[chain[j - 1]] if j <= k + 1 + reach else chain[j - 1]
-        for j in range(k - 1, -1, -1):
-            chain[j] = earlier[chain[j + 1]] if j >= k - reach else chain[j + 1]
-        used = [j for j in chain if np.abs(weights[k : k + 2, j]).max() * segment.gap > 1e-6]
-        slopes.append(sum(x[chain[j]][..., None, :] * (segment.gap * weights[k : k + 2, j, None]) for j in used))
-    return np.stack(slopes).astype(np.float32)

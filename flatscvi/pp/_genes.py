@@ -2,8 +2,10 @@
 
 import logging
 import warnings
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
@@ -37,6 +39,20 @@ def variable_genes(counts: sparse.csr_matrix, n_top_genes: int) -> np.ndarray:
     return np.sort(seen[np.argsort(-table["dispersions_norm"].to_numpy(), kind="stable")[:n_top_genes]])
 
 
+def cut_to_variable_genes(
+    matrix: Any, names: pd.Index, ranked_on: np.ndarray, n_top_genes: int, seed: int | None
+) -> tuple[sparse.csr_matrix, np.ndarray, np.ndarray]:
+    """Return the counts of the genes that vary most among the rows ``ranked_on``, and the cells and genes kept."""
+    sample = np.sort(np.random.default_rng(seed).permutation(ranked_on)[:RANKING_CELLS])
+    genes = variable_genes(read_rows(matrix, sample), n_top_genes)
+    counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
+    keep = np.diff(counts.indptr) > 0
+    if not keep.all():
+        logger.warning(f"Dropped {(~keep).sum():,} cells with no counts in the chosen genes: {some(names[~keep])}.")
+        counts = counts[keep]
+    return counts, keep, genes
+
+
 def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = None, seed: int | None = 0) -> AnnData:
     """Return a copy with the raw counts of the most variable genes in ``X``. The data may be backed.
 
@@ -44,15 +60,8 @@ def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = No
     message. ``obs``, ``var``, ``obsm`` and ``uns`` are kept; layers and graphs are not.
     """
     check_counts(adata, layer)
-    matrix, rows = count_matrix(adata, layer), np.random.default_rng(seed).permutation(adata.n_obs)[:RANKING_CELLS]
-    genes = variable_genes(read_rows(matrix, np.sort(rows)), n_top_genes)
-    counts = sparse.vstack([block[:, genes] for _, block in chunks(matrix)], format="csr")
-    keep = np.diff(counts.indptr) > 0
-    if not keep.all():
-        logger.warning(
-            f"Dropped {(~keep).sum():,} cells with no counts in the chosen genes: {some(adata.obs_names[~keep])}."
-        )
-        counts = counts[keep]
+    matrix, everyone = count_matrix(adata, layer), np.arange(adata.n_obs)
+    counts, keep, genes = cut_to_variable_genes(matrix, adata.obs_names, everyone, n_top_genes, seed)
     return AnnData(
         counts,
         obs=adata.obs[keep].copy(),

@@ -10,7 +10,7 @@ from scipy import stats
 from flatscvi._checks import one_of, positions
 from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
 from flatscvi.tl._fates import fates_at, final_clusters, one_hot
-from flatscvi.tl._genes import mean_counts
+from flatscvi.tl._genes import lineage_labels, mean_counts
 from flatscvi.tl._join import Join, clusters
 
 MIN_SAMPLES = 3
@@ -92,10 +92,9 @@ def compare_fates(
     columns = pd.Index(list(dict.fromkeys([*final_clusters(flow, labels), *at_end])), name="fate")
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray:
-        is_last = k == len(lineage.landmarks) - 1
-        return (one_hot(labels[rows], columns) if is_last else fates_at(lineage, labels, columns, z[rows], k)).mean(
-            axis=0
-        )
+        if k == len(lineage.landmarks) - 1:
+            return one_hot(labels[rows], columns).mean(axis=0)
+        return fates_at(lineage, labels, columns, z[rows], k).mean(axis=0)
 
     return _compare(flow, reference, level, columns, summarise)
 
@@ -120,16 +119,12 @@ def compare_trends(
     _check_arms(flow, reference)
     join = Join(flow, vae)
     genes = positions(gene_list, join.genes, "genes")
-    if (cluster_key is None) != (fate is None):
-        raise ValueError("Give both `cluster_key` and `fate` for one lineage, or neither for all cells.")
-    if cluster_key is not None:
-        labels, lineage = clusters(flow, cluster_key), flow.get_lineage(reference, diffusion, seed)
-        columns = labels[lineage.course.populations[-1]].remove_unused_categories().categories
-        one_of("fate", fate, list(columns), "A fate is a cluster of the reference's last time point.")
+    labels = lineage_labels(flow, flow.dynamics.design.course(reference), cluster_key, fate)
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = np.ones(len(rows))
-        if cluster_key is not None:
+        if labels is not None:
+            lineage, columns = flow.get_lineage(reference, diffusion, seed), final_clusters(flow, labels)
             weights = fates_at(lineage, labels, columns, join.cells.z[rows], k)[:, columns.get_loc(fate)]
         return mean_counts(join, rows, weights, genes) if weights.any() else None
 

@@ -32,17 +32,24 @@ def gene_velocity(
     return pd.DataFrame(change, cells.index[rows], join.genes[genes], copy=False)
 
 
+def lineage_labels(flow: LatentFlowModel, course: Course, cluster_key: str | None, fate: Any) -> pd.Categorical | None:
+    """Return the cells' clusters, once it is sure that ``fate`` is one of the arm's. None stands for all cells."""
+    if (cluster_key is None) != (fate is None):
+        raise ValueError("Give both `cluster_key` and `fate` for one lineage, or neither for all cells.")
+    if cluster_key is None:
+        return None
+    labels = clusters(flow, cluster_key)
+    one_of("fate", fate, list(labels[course.populations[-1]].unique()), "A fate is a cluster of the last time point.")
+    return labels
+
+
 def _lineage_weights(
     flow: LatentFlowModel, cluster_key: str | None, fate: Any, condition: Any, diffusion: float, seed: int | None
 ) -> tuple[Course, dict[int, np.ndarray]]:
     """Return the arm, and for each time point each cell's number of descendants with the fate (or 1, with none)."""
     course = flow.dynamics.design.course(condition)
-    if (cluster_key is None) != (fate is None):
-        raise ValueError("Give both `cluster_key` and `fate` for one lineage, or neither for all cells.")
-    if cluster_key is None:
+    if (labels := lineage_labels(flow, course, cluster_key, fate)) is None:
         return course, {k: np.ones(len(rows)) for k, rows in enumerate(course.populations)}
-    labels = clusters(flow, cluster_key)
-    one_of("fate", fate, list(labels[course.populations[-1]].unique()), "A fate is a cluster of the last time point.")
     found = offspring(flow.get_lineage(condition, diffusion, seed), labels, pd.Index([fate]))
     if not all(weights.any() for weights in found.values()):
         raise ValueError(f"Fate {fate!r} has no ancestors at some time points: its group was not sampled there.")

@@ -2,7 +2,7 @@
 
 from flatscvi.transport._coupling import balance, draw_partners, exact_plan, relaxed_marginal, systematic_sample
 from flatscvi.transport._integrate import integrate, integrate_stochastic
-from flatscvi.transport._interpolants import hermite, spline_slopes, typical_gap
+from flatscvi.transport._interpolants import hermite, secant_slopes, spline_slopes, typical_gap
 
 __all__ = [
     "balance",
@@ -12,6 +12,7 @@ __all__ = [
     "integrate",
     "integrate_stochastic",
     "relaxed_marginal",
+    "secant_slopes",
     "spline_slopes",
     "systematic_sample",
     "typical_gap",

@@ -14,6 +14,16 @@ def typical_gap(times: np.ndarray) -> float:
     return float(np.median(gaps[gaps >= np.minimum(padded[:-2], padded[2:]) / 4]))
 
 
+def secant_slopes(times: np.ndarray) -> np.ndarray:
+    """Return S such that ``S @ y`` is, at each time, the slope from the time point before to the one after.
+
+    These are Catmull and Rom's slopes. A short gap counts for little in them, so its noise is not carried far.
+    """
+    points = np.arange(len(times))
+    before, after, identity = np.maximum(points - 1, 0), np.minimum(points + 1, points[-1]), np.eye(len(times))
+    return (identity[after] - identity[before]) / (times[after] - times[before])[:, None]
+
+
 def spline_slopes(times: np.ndarray) -> np.ndarray:
     """Return S such that ``S @ y`` is the slope, at each time, of the natural cubic spline through ``y``.
 

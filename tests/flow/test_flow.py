@@ -11,7 +11,7 @@ def clouds(times=(0, 1, 3), n=150, **obs):
     return as_cells(time[:, None] * [1, 0.5] + 0.3 * np.random.default_rng(0).normal(size=(len(time), 2)), time, **obs)
 
 
-@pytest.mark.parametrize("model", [{}, {"interpolation": "spline"}, {"unbalanced": False}])
+@pytest.mark.parametrize("model", [{}, {"interpolation": "spline"}, {"interpolation": "linear", "unbalanced": False}])
 def test_a_known_drift_at_uneven_times_is_recovered(model):
     assert known_truth.drift(model)["velocity error per cell"] < 0.1
 
@@ -30,6 +30,23 @@ def test_a_lineage_that_doubles_is_not_mistaken_for_migration(prior):
 
 def test_arms_that_part_are_each_recovered():
     assert max(known_truth.parting_arms().values()) < 0.1
+
+
+@pytest.mark.parametrize(("interpolation", "height"), [("smooth", 2.25), ("linear", 2.5)])
+def test_smooth_paths_follow_a_parabola_and_linear_ones_its_chord(interpolation, height):
+    adata = clouds((0, 1, 2, 3), 400)
+    adata.obsm["X_flatscvi"][:, 1] += adata.obs["time"] ** 2 - 0.5 * adata.obs["time"]
+    flow = fit_flow(adata, model={"interpolation": interpolation})
+    assert flow.sample(1.5).mean(axis=0) == pytest.approx([1.5, height], abs=0.06)
+
+
+@pytest.mark.parametrize("interpolation", ["smooth", "spline"])
+def test_arms_do_not_differ_before_they_part(interpolation):
+    adata = clouds((0, 1, 2, 2), 400, arm=np.repeat(["untreated", "untreated", "up", "down"], 400))
+    adata.obsm["X_flatscvi"][800:, 1] += np.repeat([3, -3], 400)
+    flow = fit_flow(adata, model={"interpolation": interpolation}, condition_key="arm")
+    for arm in ("up", "down"):
+        assert flow.sample(0.6, condition=arm).mean(axis=0) == pytest.approx([0.6, 0.3], abs=0.06)
 
 
 def test_units_of_time_and_space_do_not_matter():

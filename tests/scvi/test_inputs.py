@@ -1,8 +1,8 @@
 import anndata as ad
 import numpy as np
 import pytest
-import torch
 import scvi
+import torch
 from known_truth import fit_flow, fit_vae
 from scipy import sparse
 

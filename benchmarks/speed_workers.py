@@ -1,0 +1,104 @@
+"""The contestants of ``speed.py``. The argument is a call as a JSON list, and the last line printed is its result."""
+
+import json
+import sys
+import time
+from itertools import islice
+
+import numpy as np
+import scvi
+import torch
+from common import load, quiet, split
+from embryoid_body import load as load_embryoid_body
+from known_truth import as_cells, fit_flow
+from lightning.pytorch import Callback
+from peers import torchcfm_training, use_autodiff_penalty
+
+from flatscvi import FlatSCVI, datasets, metrics
+
+CHECK_EVERY = 25  # torchcfm's steps between two looks at its W1
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class EpochTimer(Callback):
+    """Times the last epoch, which carries no start-up cost."""
+
+    def on_train_epoch_start(self, trainer, module):
+        self.start = now()
+
+    def on_train_end(self, trainer, module):
+        self.seconds = now() - self.start
+
+
+def new_model(kind: str, adata, **settings):
+    scvi.settings.seed, cls = 0, scvi.model.SCVI if kind == "stock" else FlatSCVI
+    cls.setup_anndata(adata)
+    model = cls(adata, gene_likelihood="nb", **settings)
+    if kind == "autodiff":
+        use_autodiff_penalty(model.module)
+    return model
+
+
+def epoch(kind: str, n_hidden: int) -> dict:
+    model, timer = new_model(kind, load("lung")[:16_000].copy(), n_hidden=n_hidden), EpochTimer()
+    model.train(max_epochs=2, train_size=1.0, batch_size=128, enable_progress_bar=False, callbacks=[timer])
+    return {"seconds": timer.seconds}
+
+
+def train(kind: str, data: str) -> dict:
+    adata, test = split(datasets.simulate(6250, 2000) if data == "simulation" else load(data))
+    model, start = new_model(kind, adata), now()
+    model.train(enable_progress_bar=False)
+    return {"seconds": now() - start, "elbo": float(model.get_elbo(test))}
+
+
+def many_times(n_cells: int, n_times: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the simulation's true states, mixed into 10 dimensions, with their times and clusters."""
+    adata, rng = datasets.simulate(n_cells, 10, np.arange(n_times)), np.random.default_rng(0)
+    z = (adata.obsm["true_state"] * [6, 2, 0.5, 0.5, 0.5]) @ np.linalg.qr(rng.normal(size=(10, 5)))[0].T
+    z = z + 0.2 * rng.normal(size=z.shape)
+    return (z - z.mean(axis=0)) / z.std(), adata.obs["day"].to_numpy(), adata.obs["cell_type"].to_numpy(str)
+
+
+def flow_task(n_times: int):
+    """Return the training cells, their times, and a function that gives a flow's W1 at the left-out times."""
+    (z, t), held = (load_embryoid_body(), [2]) if n_times == 5 else (many_times(39_000, 39)[:2], [8, 19, 30])
+    kept = ~np.isin(t, held)
+
+    def score(push) -> float:
+        return np.mean([metrics.wasserstein(push(z[t == h - 1], h - 1, h), z[t == h], 1, 1000) for h in held])
+
+    return z[kept], t[kept], score
+
+
+def flow(n_times: int) -> dict:
+    z, t, score = flow_task(n_times)
+    fit_flow(as_cells(z[::20], t[::20]), max_epochs=1)  # the late imports, which torchcfm's first step also hides
+    start, model = now(), fit_flow(as_cells(z, t))
+    return {"seconds": now() - start, "W1": score(model.transport)}
+
+
+def torchcfm(n_times: int, ours: dict, patience: float) -> dict:
+    """Time the loop until it first comes within 1% of our W1, which it is told."""
+    (z, t, score), seconds, best = flow_task(n_times), 0.0, np.inf
+    np.random.seed(torch.manual_seed(0).initial_seed())
+    next(loop := torchcfm_training(z, t))
+    while (behind := best > 1.01 * ours["W1"]) and seconds < patience * ours["seconds"]:
+        start, push = now(), next(islice(loop, CHECK_EVERY - 1, None))
+        seconds += now() - start
+        best = min(best, score(push))
+    return {"seconds": seconds, "W1": best} | ({"stopped": True} if behind else {})
+
+
+if __name__ == "__main__":
+    quiet()
+    name, *arguments = json.loads(sys.argv[1])
+    found = globals()[name](*arguments)
+    print(
+        json.dumps(found | ({"GPU GB": torch.cuda.max_memory_allocated() / 1e9} if torch.cuda.is_available() else {}))
+    )
