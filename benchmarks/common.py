@@ -57,7 +57,7 @@ def quiet() -> None:
     import scvi
 
     scvi.settings.verbosity = logging.ERROR
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric", "flatscvi"):
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric", "flatscvi", "cellrank"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 from common import cached, measured
-from speed_workers import many_times
 
 HERE = Path(__file__).parent
 PATIENCE = 10  # a peer is stopped when it has taken this many times as long as flatscvi
@@ -41,10 +40,12 @@ def epochs() -> None:
     report("An epoch, beside autodiff", *interleaved(("epoch", "flat", 256), ("epoch", "autodiff", 256), 1))
 
 
-def training() -> None:
-    report(
-        "Default training, simulation", worker("train", "flat", "simulation"), worker("train", "stock", "simulation")
-    )
+def simulation() -> None:
+    ours, peer = (worker("train", kind, "simulation") for kind in ("flat", "stock"))
+    report("Default training, simulation", ours, peer)
+
+
+def lung() -> None:
     peer = cached("stock_lung_None", lambda: worker("train", "stock", "lung"))  # shared with stock.py: 20 minutes
     report("Default training, lung", worker("train", "flat", "lung"), peer)
 
@@ -56,6 +57,8 @@ def flows() -> None:
 
 
 def fates() -> None:
+    from speed_workers import many_times
+
     with tempfile.TemporaryDirectory() as folder:
         z, time, cluster = many_times(100_000, 10)
         np.savez(path := str(Path(folder, "cells.npz")), z=z, time=time, cluster=cluster)
@@ -67,5 +70,5 @@ def fates() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["epochs", "training", "flows", "fates"]:
+    for name in sys.argv[1:] or ["epochs", "simulation", "lung", "flows", "fates"]:
         globals()[name]()

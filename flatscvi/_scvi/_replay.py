@@ -10,7 +10,7 @@ Terms = Callable[[Any], dict[str, Tensor]]
 
 
 class _Bound(nn.Module):
-    """A function with the module whose weights it uses, which is how PyTorch learns what to differentiate."""
+    """A function with the module whose weights it uses, so that ``functional_call`` can stand others in for them."""
 
     def __init__(self, module: nn.Module, function: Terms) -> None:
         super().__init__()
@@ -24,21 +24,28 @@ class Replay:
     """
 
     def __init__(self, module: nn.Module, function: Terms) -> None:
-        self._module, self._function = module, function
+        self._bound = _Bound(module, function)
+        self._weights = {name: weight for name, weight in self._bound.named_parameters() if weight.requires_grad}
         self._graphs: dict[int, Any] = {}
 
     def __call__(self, batch: tuple) -> dict[str, Tensor]:
         """Return ``function(batch)``. The length of the batch's first tensor must determine all its shapes."""
         if (size := len(batch[0])) not in self._graphs:
             self._graphs[size] = self._record(batch)
-        return self._graphs[size](batch)
+        return self._graphs[size](self._weights, batch)
 
-    def _record(self, batch: Any) -> Any:
-        # Recording runs the function a few times. That must leave no trace, or a resumed run would differ.
-        buffers, device = [buffer.clone() for buffer in self._module.buffers()], batch[0].device
+    def _record(self, batch: tuple) -> Any:
+        # Recording fails if a weight is part of any earlier computation that is still alive. Aliases never are.
+        arguments: Any = ({name: weight.detach().requires_grad_() for name, weight in self._weights.items()}, batch)
+
+        def function(weights: dict[str, Tensor], batch: tuple) -> dict[str, Tensor]:
+            return torch.func.functional_call(self._bound, weights, (batch,))
+
+        # It also runs the function a few times. That must leave no trace, or a resumed run would differ.
+        buffers = [buffer.clone() for buffer in self._bound.buffers()]
         uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.random.fork_rng([device]), uncached:
-            graph = torch.cuda.make_graphed_callables(_Bound(self._module, self._function), (batch,), 2)
-        for buffer, saved in zip(self._module.buffers(), buffers, strict=True):
+        with torch.random.fork_rng([batch[0].device]), uncached:
+            graph = torch.cuda.make_graphed_callables(function, arguments, 2, allow_unused_input=True)
+        for buffer, saved in zip(self._bound.buffers(), buffers, strict=True):
             buffer.copy_(saved)
         return graph

@@ -9,6 +9,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 from scipy.io import mmread
+from scipy.sparse import csr_matrix
 
 URL = (
     "https://data.mendeley.com/public-files/datasets/v6n743h5ng/files/"
@@ -57,7 +58,7 @@ def _read_sample(archive: zipfile.ZipFile, sample: str) -> ad.AnnData:
         for stems in (("genes", "features"), ("barcodes",))
     )
     return ad.AnnData(
-        mmread(member("matrix")).T.tocsr().astype(np.float32),
+        csr_matrix(mmread(member("matrix"), spmatrix=False).T, dtype=np.float32),
         obs=pd.DataFrame(index=[f"{barcode}_{sample}" for barcode in barcodes[0]]),
         var=pd.DataFrame({"gene_id": genes[0].to_numpy(), "symbol": genes[1].to_numpy()}, index=genes[0].to_numpy()),
     )

@@ -63,7 +63,7 @@ def _sinkhorn(kernel: np.ndarray, prior: np.ndarray, rows: np.ndarray) -> tuple[
 
 def draw_partners(plan: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Draw a column for each of ``rows``, in proportion to that row of the plan."""
-    row, column = np.nonzero(plan > 0)
+    row, column = np.divmod(np.flatnonzero(plan > 0), plan.shape[1])
     ends = np.cumsum(plan[row, column] / plan.sum(axis=1)[row])  # row i covers (i, i + 1]
     return column[np.searchsorted(ends, rows + rng.uniform(1e-6, 1 - 1e-6, len(rows)))]
 

@@ -26,7 +26,7 @@ def test_it_learns_diffusion_distances_and_serves_the_flow(small):
     model = GeodesicAE(small)
     model.train(100, enable_progress_bar=False)
     small.obsm["X_flatscvi"] = z = model.get_latent_representation()
-    target = diffusion_distances(model.module.logged(torch.tensor(small.X.toarray())))
+    target = diffusion_distances(model.module.cpu().logged(torch.tensor(small.X.toarray())))
     assert np.corrcoef(pdist(z), target)[0, 1] > 0.8
     predicted = tl.predict(fit_flow(small, "day", max_epochs=2), model, 3, 2000, library_size=500)
     counts, mean, real = predicted.X.toarray(), predicted.layers["mean"], small[small.obs["day"] == 3].X.toarray()

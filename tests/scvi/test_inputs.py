@@ -90,7 +90,7 @@ def test_awkward_data_trains_to_finite_values(kind):
     adata.obsm["X_flatscvi"] = vae.get_latent_representation()
     flow = fit_flow(adata, max_epochs=1)
     results = [
-        vae.get_elbo(),
+        vae.get_elbo().item(),
         vae.get_geometry(),
         tl.predict(flow, vae, 0.5).layers["mean"],
         tl.gene_velocity(flow, vae),

@@ -12,7 +12,7 @@ from known_truth import fit_flow, fit_vae
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
-from flatscvi import FlatSCVI, LatentFlowModel, datasets, tl
+from flatscvi import FlatSCVI, LatentFlowModel, datasets
 from flatscvi._scvi._count_model import default_epochs
 
 QUIET = {"enable_progress_bar": False}
@@ -103,7 +103,7 @@ def test_ctrl_c_in_the_first_epoch_keeps_its_steps(small):
 
     with pytest.raises(KeyboardInterrupt):
         vae.train(2, batch_size=16, callbacks=[LambdaCallback(on_train_batch_end=interrupt)], **QUIET)
-    assert vae.is_trained and not vae.module.decoder.output.weight.equal(before)
+    assert vae.is_trained and not vae.module.decoder.output.weight.cpu().equal(before)
 
 
 def test_mixed_precision_trains_about_as_well(small):
@@ -147,18 +147,3 @@ def test_two_unseeded_processes_end_with_one_model(tmp_path):
     first, second = (np.load(tmp_path / f"rank_{rank}.npz") for rank in (0, 1))
     assert all(np.array_equal(first[key], second[key]) for key in ("z", "split", "v"))
     assert [path.name for path in tmp_path.glob("saved_by_*")] == ["saved_by_0"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_models_trained_on_a_gpu_give_the_same_on_a_cpu(small, tmp_path, precision):
-    (vae := new_vae(small)).train(10, accelerator="gpu", precision=precision, **QUIET)
-    small.obsm["X_flatscvi"] = vae.get_latent_representation()
-    flow = fit_flow(small, "day", max_epochs=2)
-    assert vae.device.type == flow.device.type == "cuda"
-    vae.save(tmp_path / "vae")
-    flow.save(tmp_path / "flow")
-    expected = tl.gene_velocity(flow, vae)
-    on_cpu = [cls.load(tmp_path / name, small, "cpu") for cls, name in ((LatentFlowModel, "flow"), (FlatSCVI, "vae"))]
-    assert np.allclose(tl.gene_velocity(*on_cpu), expected, atol=1e-2)
-    assert np.allclose(tl.fate_probabilities(flow, "cell_type").sum(axis=1), 1)

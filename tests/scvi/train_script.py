@@ -23,9 +23,9 @@ class Die(Callback):
 if __name__ == "__main__":
     folder, mode = Path(sys.argv[1]), sys.argv[2]
     adata = datasets.simulate(240, 40, (0, 1, 3))
-    options = {"accelerator": "cpu", "enable_progress_bar": False, "checkpoint_dir": folder}
+    options = {"enable_progress_bar": False, "checkpoint_dir": folder}
     if mode == "ddp":
-        options["devices"] = 2
+        options |= {"accelerator": "cpu", "devices": 2}
     else:
         torch.manual_seed(0)
         options["callbacks"] = [Die(int(mode))]

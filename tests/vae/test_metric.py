@@ -20,21 +20,20 @@ OPTIONS = [
 
 def stretched(adata, model=None, **keys):
     vae = fit_vae(adata, model, max_epochs=3, **keys)
-    vae.module.log_scale.data = torch.linspace(-1.5, 1.5, vae.module.n_latent)
+    vae.module.log_scale.data.copy_(torch.linspace(-1.5, 1.5, vae.module.n_latent))
     return vae
 
 
 @pytest.mark.parametrize(("model", "keys"), OPTIONS)
 def test_the_metric_is_equation_16_and_the_hessian_of_the_kl_divergence(small, model, keys):
     vae, cell = stretched(small, model, **keys), 200
-    found, z = (
-        vae.get_pullback_metric(indices=[cell])[0],
-        torch.tensor(vae.get_latent_representation(indices=[cell])[0]).double(),
-    )
+    found = vae.get_pullback_metric(indices=[cell])[0]
+    z = torch.tensor(vae.get_latent_representation(indices=[cell])[0]).double()
     with torch.inference_mode():
         assert np.array_equal(vae.get_pullback_metric(indices=[cell])[0], found)
     assert np.allclose(vae.get_pullback_metric(indices=[3, cell, 1])[1], found, rtol=1e-4, atol=1e-6 * found.max())
 
+    vae.to_device("cpu")
     module, context = vae.module.double(), vae._covariates(None, [cell])
     module.px_r.data = module.px_r.data.float()  # scvi-tools picks dispersions with a float32 matrix
 
@@ -61,7 +60,7 @@ def test_the_metric_is_equation_16_and_the_hessian_of_the_kl_divergence(small, m
 @pytest.mark.parametrize(("model", "keys"), OPTIONS)
 def test_the_sparse_loss_has_the_value_and_gradient_of_scvis(small, model, keys):
     vae = stretched(small, model, **keys)
-    module, batch = vae.module, CellLoader(vae.adata_manager, np.arange(240), 240).sample("cpu")
+    module, batch = vae.module, CellLoader(vae.adata_manager, np.arange(240), 240).sample(vae.device)
     parameters = [p for name, p in module.named_parameters() if p.requires_grad and "log_" not in name]
     torch.manual_seed(0)
     ours = sum(module.sparse_elbo(batch)[:2])
@@ -80,7 +79,7 @@ def test_axis_scales_change_neither_the_marginal_likelihood_nor_minified_decodin
         return method(**kwargs)
 
     before = seeded(vae.get_marginal_ll, n_mc_samples=10)
-    vae.module.log_scale.data = torch.linspace(-2, 2, 10)
+    vae.module.log_scale.data.copy_(torch.linspace(-2, 2, 10))
     assert seeded(vae.get_marginal_ll, n_mc_samples=10) == before
     full, (mean, variance) = seeded(vae.get_normalized_expression), vae.get_latent_representation(return_dist=True)
     assert ((vae.get_latent_representation(give_mean=False) - mean) ** 2 / variance).mean() == pytest.approx(1, abs=0.1)
@@ -113,7 +112,7 @@ def test_a_short_geodesic_has_the_length_that_the_metric_gives(trained):
 def test_decoded_counts_follow_the_likelihood(trained):
     adata, vae, _ = trained
     z = adata.obsm["X_flatscvi"][:1].repeat(5000, axis=0)
-    mean, theta = vae.decode(z[:1], 2000)[0], vae.module.px_r.exp().detach().numpy()
+    mean, theta = vae.decode(z[:1], 2000)[0], vae.module.px_r.exp().numpy(force=True)
     counts = vae.decode(z, 2000, sample_counts=True)
     assert mean.sum() == pytest.approx(2000, rel=1e-4)
     assert np.abs((counts == 0).mean(axis=0) - stats.nbinom.pmf(0, theta, theta / (theta + mean))).max() < 0.03

@@ -13,7 +13,9 @@ def test_history_shows_a_finished_warm_up_and_a_falling_loss(trained):
         assert history[key].iloc[-1, 0] < history[key].iloc[0, 0]
     assert np.isclose(history["alpha"]["alpha"], trained[1].alpha).any()
     held = trained[1].validation_indices
-    assert -trained[1].get_elbo(indices=held) == pytest.approx(history["elbo_validation"].min().item(), rel=0.005)
+    assert -trained[1].get_elbo(indices=held).item() == pytest.approx(
+        history["elbo_validation"].min().item(), rel=0.005
+    )
 
 
 def test_differential_expression_finds_the_drivers(trained):
@@ -59,7 +61,7 @@ def test_query_mapping_learns_the_new_batch_and_keeps_the_reference(small, tmp_p
     model = FlatSCVI.load_query_data(query, tmp_path / "reference")
     before = model.module.decoder.px_decoder.fc_layers[0][0].weight.clone()
     model.train(5, enable_progress_bar=False)
-    assert not before.equal(model.module.decoder.px_decoder.fc_layers[0][0].weight)
+    assert not before.equal(model.module.decoder.px_decoder.fc_layers[0][0].weight.to(before))
     z = model.get_latent_representation(small.copy())
     assert np.allclose(z, small.obsm["X_flatscvi"], atol=1e-5)
     assert np.allclose(model.decode(z), reference.decode(z), rtol=1e-4) and model.alpha == reference.alpha
