@@ -1,6 +1,7 @@
 """The paper's Tables 1 and 2 and Figures 2 to 4, on any .h5ad of raw counts or on a standard set by name."""
 
 import argparse
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -113,12 +114,15 @@ class Experiments:
         return pd.DataFrame(rows).T
 
     def terminal_states(self, name: str, n_states: int) -> list[str]:
-        """Return the main cluster of each of CellRank's ``n_states`` most stable macrostates, among twice as many."""
+        """Return the main clusters of the ``n_states`` most stable among up to twice as many CellRank macrostates."""
         from cellrank.estimators import GPCCA
 
         flow = self.models(name, 10)[1]
         estimator = GPCCA(tl.cellrank_kernel(flow)).compute_schur(2 * n_states + 1, method="brandts")
-        estimator.compute_macrostates(2 * n_states)
+        for n_macrostates in range(2 * n_states, n_states - 1, -1):
+            with suppress(ValueError):  # CellRank refuses a split in which a macrostate has too few cells
+                estimator.compute_macrostates(n_macrostates)
+                break
         estimator.predict_terminal_states("top_n", n_states=n_states, allow_overlap=True)
         labels = estimator.adata.obs[self.args.cluster_key].groupby(estimator.terminal_states, observed=True)
         return sorted(labels.agg(lambda cells: cells.mode()[0]))

@@ -15,6 +15,7 @@ from flatscvi.transport import balance
 
 MAX_LANDMARKS = 2000  # per time point
 PATHS_PER_INTERVAL = 16_000  # in each direction
+PATHS_PER_ARM = 192_000  # a long chain needs fewer in each link, since their noise averages out
 PATH_NEIGHBOURS = 3
 CELL_NEIGHBOURS = 10
 
@@ -56,7 +57,8 @@ class Lineage:
 
     def _couple(self, segment: Segment, earlier: np.ndarray, later: np.ndarray) -> Link:
         rng = np.random.default_rng([self._seed, segment.number])
-        n_paths = 1 if self.diffusion == 0 else int(np.clip(PATHS_PER_INTERVAL // max(len(earlier), len(later)), 4, 32))
+        budget = min(PATHS_PER_INTERVAL, PATHS_PER_ARM // len(self.course.segments))
+        n_paths = 1 if self.diffusion == 0 else int(np.clip(budget // max(len(earlier), len(later)), 2, 32))
         forward = backward = sparse.csr_array((len(earlier), len(later)))
         for part in segment.parts:
             i, j = np.flatnonzero(np.isin(earlier, part.source)), np.flatnonzero(np.isin(later, part.target))
