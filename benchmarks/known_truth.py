@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
-from flatscvi import FlatSCVI, LatentFlowModel, datasets, tl
+from flatscvi import FlatSCVI, LatentFlowModel, datasets, metrics, tl
 
 
 def as_cells(z, time, **obs) -> ad.AnnData:
@@ -32,6 +32,14 @@ def fit_vae(adata, model=None, seed=0, max_epochs=None, **keys) -> FlatSCVI:
     vae.train(max_epochs, enable_progress_bar=False)
     adata.obsm["X_flatscvi"] = vae.get_latent_representation()
     return vae
+
+
+def many_times(n_cells: int, n_times: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the simulation's true states, mixed into 10 dimensions, with their times and clusters."""
+    adata, rng = datasets.simulate(n_cells, 10, np.arange(n_times)), np.random.default_rng(0)
+    z = (adata.obsm["true_state"] * [6, 2, 0.5, 0.5, 0.5]) @ np.linalg.qr(rng.normal(size=(10, 5)))[0].T
+    z = z + 0.2 * rng.normal(size=z.shape)
+    return (z - z.mean(axis=0)) / z.std(), adata.obs["day"].to_numpy(), adata.obs["cell_type"].to_numpy(str)
 
 
 def relative_error(found, truth) -> float:
@@ -84,6 +92,17 @@ def parting_arms() -> dict:
     steps = {"control": [3, -2], "treated": [3, 2]}
     return {
         f"{a} error": relative_error(flow.transport(z[:500], 0, 3, a) - z[:500], np.array(s)) for a, s in steps.items()
+    }
+
+
+def long_course() -> dict:
+    """The first of 39 time points, pushed through all the others."""
+    z, time, _ = many_times(39_000, 39)
+    first, last = z[time == 0][:500], z[time == 38]
+    pushed = fit_flow(as_cells(z, time)).transport(first, 0, 38)
+    return {
+        "W1 / W1 without moving": metrics.wasserstein(pushed, last, 1) / metrics.wasserstein(first, last, 1),
+        "spread / true spread": float(np.sqrt(pushed.var(axis=0).sum() / last.var(axis=0).sum())),
     }
 
 
@@ -151,5 +170,6 @@ def false_positives(n_draws=200) -> dict:
 
 if __name__ == "__main__":
     quiet()
-    for experiment in (drift, second_sample, doubling, parting_arms, bifurcation, from_counts, false_positives):
+    flows = (drift, second_sample, doubling, parting_arms, long_course)
+    for experiment in (*flows, bifurcation, from_counts, false_positives):
         print(experiment.__name__, {name: round(float(value), 3) for name, value in experiment().items()}, flush=True)

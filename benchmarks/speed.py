@@ -57,7 +57,7 @@ def flows() -> None:
 
 
 def fates() -> None:
-    from speed_workers import many_times
+    from known_truth import many_times
 
     with tempfile.TemporaryDirectory() as folder:
         z, time, cluster = many_times(100_000, 10)

@@ -10,7 +10,7 @@ import scvi
 import torch
 from common import load, quiet, split
 from embryoid_body import load as load_embryoid_body
-from known_truth import as_cells, fit_flow
+from known_truth import as_cells, fit_flow, many_times
 from lightning.pytorch import Callback
 from peers import torchcfm_training, use_autodiff_penalty
 
@@ -57,17 +57,14 @@ def train(kind: str, data: str) -> dict:
     return {"seconds": now() - start, "elbo": float(model.get_elbo(test))}
 
 
-def many_times(n_cells: int, n_times: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the simulation's true states, mixed into 10 dimensions, with their times and clusters."""
-    adata, rng = datasets.simulate(n_cells, 10, np.arange(n_times)), np.random.default_rng(0)
-    z = (adata.obsm["true_state"] * [6, 2, 0.5, 0.5, 0.5]) @ np.linalg.qr(rng.normal(size=(10, 5)))[0].T
-    z = z + 0.2 * rng.normal(size=z.shape)
-    return (z - z.mean(axis=0)) / z.std(), adata.obs["day"].to_numpy(), adata.obs["cell_type"].to_numpy(str)
-
-
 def flow_task(n_times: int):
     """Return the training cells, their times, and a function that gives a flow's W1 at the left-out times."""
-    (z, t), held = (load_embryoid_body(), [2]) if n_times == 5 else (many_times(39_000, 39)[:2], [8, 19, 30])
+    (z, t), held = load_embryoid_body(), [2]
+    if n_times != 5:
+        # The simulation alone moves less in a step than sampling noise does, so standing still would score as well as
+        # any flow. A cycle of 12 steps moves it about as far as the embryoid body's time points are apart.
+        (z, t, _), held = many_times(1000 * n_times, n_times), [8, 19, 30]
+        z[:, :2] += 2.5 * np.column_stack([np.sin(np.pi * t / 6), np.cos(np.pi * t / 6)])
     kept = ~np.isin(t, held)
 
     def score(push) -> float:

@@ -20,7 +20,7 @@ from flatscvi.flow._dynamics import Dynamics
 from flatscvi.flow._module import FlowModule
 from flatscvi.flow._pairs import solve_pairs
 from flatscvi.flow._queries import QueryMixin
-from flatscvi.flow._trainingplan import FlowTrainingPlan
+from flatscvi.flow._trainingplan import FlowTrainingPlan, default_weight_decay
 
 logger = logging.getLogger(_keys.LOGGER)
 
@@ -188,7 +188,9 @@ class LatentFlowModel(QueryMixin):
         cells, design = self.dynamics.cells, self.dynamics.design
         x, relaxation = self.dynamics.standardised(cells.z), self.growth_penalty if self.unbalanced else None
         pairs = solve_pairs(x, cells, design, relaxation, self.interpolation, fixed_seed())
-        plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **plan_kwargs or {})
+        decay = default_weight_decay(max(len(course.segments) for course in design.courses.values()))
+        options = {"weight_decay": decay} | (plan_kwargs or {})
+        plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **options)
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = round(4 * design.n_segments**0.6) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)

@@ -61,7 +61,7 @@ def gene_trends(
             axes.plot(table[gene], color=colours[name])
             if name in dots:
                 axes.plot(dots[name][gene], "o", color=colours[name], markersize=4)
-        axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, None))
+        axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, 1.08 * axes.dataLim.ymax or 1))
     if len(lines) > 1:
         side_legend(grid[min(len(grid), 4) - 1], {name: colours[name] for name in lines})
     return grid
@@ -94,10 +94,9 @@ def arms(comparison: pd.DataFrame, ax: Any = None) -> list[Axes]:
             x, y = rows["time"] + k * nudge, rows["difference"]
             axes.errorbar(x, y, rows["high"] - y, color=colours[arm], capsize=2)
             faces = ["white" if np.isnan(high) else colours[arm] for high in rows["high"]]
-            axes.scatter(x, y, facecolors=faces, edgecolors=[colours[arm]], zorder=3)
-        axes.set(
-            title=text(feature), xlabel="time", ylabel=f"{'share' if key == 'fate' else 'count'}, less the reference's"
-        )
+            axes.scatter(x, y, s=18, facecolors=faces, edgecolors=[colours[arm]], zorder=3)
+        title, unit = (f"Fate {text(feature)}", "share") if key == "fate" else (text(feature), "count")
+        axes.set(title=title, xlabel="time", ylabel=f"{unit}, arm − reference")
     side_legend(grid[min(len(grid), 4) - 1], colours, "arm")
     return grid
 

@@ -34,7 +34,9 @@ def sankey(
     sizes.append(frames[-1].groupby("to", sort=False)["later_share"].sum())
     colours = category_colours([name for column in sizes for name in column.index], adata, color)
     sizes = [column[[name for name in colours if name in column.index]] for column in sizes]
-    bottoms = [column.cumsum() - column + GAP * np.arange(len(column)) / max(len(column) - 1, 1) for column in sizes]
+    shown = [name for name in colours if any(name in column.index for column in sizes)]
+    gaps = pd.Series(np.linspace(0, GAP, len(shown)), shown)  # the same in every column, so that bands don't jump
+    bottoms = [column.cumsum() - column + gaps.loc[column.index].to_numpy() for column in sizes]
 
     along = np.linspace(0, 1, 24)
     bend, bands, shades = along**2 * (3 - 2 * along), [], []
@@ -56,5 +58,5 @@ def sankey(
     ticks = range(0, len(times), 1 + len(times) // 20)
     ax.set_xticks(ticks, [text(float(f"{times[k]:.4g}")) for k in ticks])
     ax.set(xlabel="time point", yticks=[], ylabel="share of cells", ylim=(1.01 + GAP, -0.01))
-    side_legend(ax, {name: c for name, c in colours.items() if any(name in column.index for column in sizes)}, color)
+    side_legend(ax, {name: colours[name] for name in shown}, color)
     return ax

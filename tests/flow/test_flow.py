@@ -49,6 +49,12 @@ def test_arms_do_not_differ_before_they_part(interpolation):
         assert flow.sample(0.6, condition=arm).mean(axis=0) == pytest.approx([0.6, 0.3], abs=0.06)
 
 
+@pytest.mark.slow
+def test_cells_pushed_through_many_time_points_stay_among_the_data():
+    found = known_truth.long_course()
+    assert found["W1 / W1 without moving"] < 0.25 and found["spread / true spread"] == pytest.approx(1, abs=0.3)
+
+
 def test_units_of_time_and_space_do_not_matter():
     days, hours = clouds(), clouds()
     hours.obs["time"] = [f"{24 * t:g} h" for t in days.obs["time"]]
