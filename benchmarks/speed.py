@@ -53,7 +53,9 @@ def lung() -> None:
 def flows() -> None:
     for n_times in (5, 39):
         ours = worker("flow", n_times)
-        report(f"The flow at {n_times} time points", ours, worker("torchcfm", n_times, ours, PATIENCE))
+        peer = worker("torchcfm", n_times, ours, PATIENCE)
+        report(f"The flow at {n_times} time points, both stopping at one W1", worker("flow", n_times, ours["W1"]), peer)
+        report("The same, with our whole default schedule", ours, peer)
 
 
 def fates() -> None:

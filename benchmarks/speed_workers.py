@@ -73,11 +73,16 @@ def flow_task(n_times: int):
     return z[kept], t[kept], score
 
 
-def flow(n_times: int) -> dict:
+def flow(n_times: int, target: float | None = None) -> dict:
+    """Time the default schedule, or the shortest of 1, 2, 4, … epochs that comes within 1% of a ``target`` W1."""
     z, t, score = flow_task(n_times)
     fit_flow(as_cells(z[::20], t[::20]), max_epochs=1)  # the late imports, which torchcfm's first step also hides
-    start, model = now(), fit_flow(as_cells(z, t))
-    return {"seconds": now() - start, "W1": score(model.transport)}
+    for max_epochs in (1, 2, 4, 8, 16, None) if target else (None,):
+        start, model = now(), fit_flow(as_cells(z, t), max_epochs=max_epochs)
+        found = {"seconds": now() - start, "W1": score(model.transport), "epochs": len(model.history["train_loss"])}
+        if target and found["W1"] <= 1.01 * target:
+            break
+    return found
 
 
 def torchcfm(n_times: int, ours: dict, patience: float) -> dict:

@@ -20,9 +20,11 @@ from flatscvi.flow._dynamics import Dynamics
 from flatscvi.flow._module import FlowModule
 from flatscvi.flow._pairs import solve_pairs
 from flatscvi.flow._queries import QueryMixin
-from flatscvi.flow._trainingplan import FlowTrainingPlan, default_weight_decay
+from flatscvi.flow._trainingplan import FlowTrainingPlan
 
 logger = logging.getLogger(_keys.LOGGER)
+
+LONG_COURSE = 12  # intervals in a row
 
 
 class LatentFlowModel(QueryMixin):
@@ -41,6 +43,7 @@ class LatentFlowModel(QueryMixin):
         Let cells grow and die, so that a change in composition need not be explained by movement.
     growth_penalty
         How much unbalanced couplings charge for growth that departs from the prior. Large values approach balanced.
+        Beyond 12 intervals it is raised in proportion to their number.
     n_hidden, n_layers
         Size of the velocity network.
     registry
@@ -186,10 +189,12 @@ class LatentFlowModel(QueryMixin):
             Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar``.
         """
         cells, design = self.dynamics.cells, self.dynamics.design
-        x, relaxation = self.dynamics.standardised(cells.z), self.growth_penalty if self.unbalanced else None
+        # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
+        # and fling cells out of the data, so there growth costs more and the field is kept smoother.
+        length = max(1, max(len(course.segments) for course in design.courses.values()) / LONG_COURSE)
+        x, relaxation = self.dynamics.standardised(cells.z), length * self.growth_penalty if self.unbalanced else None
         pairs = solve_pairs(x, cells, design, relaxation, self.interpolation, fixed_seed())
-        decay = default_weight_decay(max(len(course.segments) for course in design.courses.values()))
-        options = {"weight_decay": decay} | (plan_kwargs or {})
+        options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
         plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **options)
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = round(4 * design.n_segments**0.6) if max_epochs is None else max_epochs

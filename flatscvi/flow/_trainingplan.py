@@ -17,11 +17,6 @@ STEPS_PER_EPOCH = 50
 ROW_CELLS = 8  # pairs that share one interval and one time within a mini-batch, and so one set of biases
 
 
-def default_weight_decay(n_intervals: int) -> float:
-    """Return a decay that rises beyond 12 intervals in a row: over so many, a rough field flings stray cells away."""
-    return float(np.interp(n_intervals, [12, 24], [0.01, 0.3]))
-
-
 class FlowTrainingPlan(Plan):
     """Regresses the networks on paths through matched cells (OT-CFM, Eq. 9 to 11).
 
