@@ -1,12 +1,25 @@
 """CUDA graphs. A training step is hundreds of tiny kernels, and launching them costs far more than their work."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Terms = Callable[[Any], dict[str, Tensor]]
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Hold back the garbage collector: freeing an earlier model's graphs would break a recording."""
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        resume()
 
 
 class _Bound(nn.Module):
@@ -44,7 +57,7 @@ class Replay:
         # It also runs the function a few times. That must leave no trace, or a resumed run would differ.
         buffers = [buffer.clone() for buffer in self._bound.buffers()]
         uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.random.fork_rng([batch[0].device]), uncached:
+        with torch.random.fork_rng([batch[0].device]), uncached, _without_collection():
             graph = torch.cuda.make_graphed_callables(function, arguments, 2, allow_unused_input=True)
         for buffer, saved in zip(self._bound.buffers(), buffers, strict=True):
             buffer.copy_(saved)
