@@ -43,7 +43,7 @@ class LatentFlowModel(QueryMixin):
         Let cells grow and die, so that a change in composition need not be explained by movement.
     growth_penalty
         How much unbalanced couplings charge for growth that departs from the prior. Large values approach balanced.
-        Beyond 12 intervals it is raised in proportion to their number.
+        Beyond 12 intervals it is raised with the square of their number.
     n_hidden, n_layers
         Size of the velocity network.
     registry
@@ -192,8 +192,10 @@ class LatentFlowModel(QueryMixin):
         # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
         # and fling cells out of the data, so there growth costs more and the field is kept smoother.
         length = max(1, max(len(course.segments) for course in design.courses.values()) / LONG_COURSE)
-        x, relaxation = self.dynamics.standardised(cells.z), length * self.growth_penalty if self.unbalanced else None
-        pairs = solve_pairs(x, cells, design, relaxation, self.interpolation, fixed_seed())
+        relaxation = length**2 * self.growth_penalty if self.unbalanced else None
+        pairs = solve_pairs(
+            self.dynamics.standardised(cells.z), cells, design, relaxation, self.interpolation, fixed_seed()
+        )
         options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
         plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **options)
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))

@@ -114,10 +114,12 @@ def holdout(results: pd.DataFrame, ax: Any = None) -> list[Axes]:
         axes.barh(range(len(means)), means, color=[PALETTE[0] if m == "flat" else PALETTE[10] for m in means.index])
         for k, method in enumerate(means.index):
             folds = rows[rows["method"] == method].groupby("time")["value"].mean()
-            axes.scatter(folds, np.full(len(folds), k), color="black", s=10, zorder=3)
+            label = None if k else "a left-out time"
+            axes.scatter(folds, np.full(len(folds), k), color="black", s=10, zorder=3, label=label)
         if len(floor := rows.loc[rows["method"] == "noise_floor", "value"]):
-            axes.axvspan(0, floor.abs().mean(), color="grey", alpha=0.5, linewidth=0, label="noise floor")
-            axes.legend(frameon=False, loc="upper right")
+            width = floor.abs().mean()
+            axes.axvspan(0, width, color="grey", alpha=0.5, linewidth=0, label=f"noise floor ({width:.2g})")
+        axes.legend(frameon=False, loc="upper right")
         axes.set_yticks(range(len(means)), map(text, means.index))
         axes.set(xlabel="energy distance to the left-out cells (lower is better)", ylim=(len(means) - 0.4, -0.6))
         axes.set_title("" if group == "all" else text(group))
