@@ -120,11 +120,12 @@ def compare_trends(
     join = Join(flow, vae)
     genes = positions(gene_list, join.genes, "genes")
     labels = lineage_labels(flow, flow.dynamics.design.course(reference), cluster_key, fate)
+    if labels is not None:
+        lineage, columns = flow.get_lineage(reference, diffusion, seed), final_clusters(flow, labels)
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = np.ones(len(rows))
         if labels is not None:
-            lineage, columns = flow.get_lineage(reference, diffusion, seed), final_clusters(flow, labels)
             weights = fates_at(lineage, labels, columns, join.cells.z[rows], k)[:, columns.get_loc(fate)]
         return mean_counts(join, rows, weights, genes) if weights.any() else None
 
