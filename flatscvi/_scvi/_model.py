@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import joblib
 import pandas as pd
+import torch
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
@@ -92,6 +93,8 @@ class Model(BaseModelClass):
         """Run a plan. However the run ends, the model holds its best or last good weights and its history."""
         max_epochs = whole("max_epochs", max_epochs)
         accelerator, devices, device = parse_device_args(accelerator, devices, return_device="torch")
+        if not torch.cuda.is_available():  # Lightning's setting makes each optimiser step look for NVIDIA's driver
+            os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
         options: dict = {"logger": False, "limit_val_batches": 0, "use_distributed_sampler": False} | trainer_kwargs
         options["callbacks"] = list(options.get("callbacks") or [])
         resume_from = options.pop("ckpt_path", None)

@@ -1,5 +1,7 @@
 """The pullback of the Fisher metric through a softmax decoder. ``theta=None`` stands for the Poisson likelihood."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,9 +32,27 @@ def pullback_metric(logits: Tensor, jacobian: Tensor, library_size: Tensor, thet
         Inverse dispersions, genes or points × genes.
     """
     proportions = logits.softmax(dim=-1)
-    centred = jacobian - jacobian @ proportions.unsqueeze(-1)
     weights = fisher_weights(library_size * proportions, theta)
-    return (centred * weights.unsqueeze(1)) @ centred.mT
+    return _CentredGram.apply(jacobian, proportions.unsqueeze(1), weights.unsqueeze(1))
+
+
+class _CentredGram(torch.autograd.Function):
+    """C diag(w) Cᵀ, where C is J less its mean under p. Its symmetry halves the passes that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, jacobian: Tensor, proportions: Tensor, weights: Tensor) -> Tensor:
+        centred = jacobian - (proportions @ jacobian.mT).mT
+        ctx.save_for_backward(jacobian, centred, proportions, weights)
+        return (centred * weights) @ centred.mT
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
+        jacobian, centred, proportions, weights = ctx.saved_tensors
+        mixed = (upstream + upstream.mT) @ centred
+        by_weights = (mixed * centred).sum(dim=1, keepdim=True) / 2
+        by_centred = mixed.mul_(weights)
+        by_mean = -by_centred.sum(dim=-1, keepdim=True)
+        return by_centred.addcmul_(by_mean, proportions), by_mean.mT @ jacobian, by_weights
 
 
 def metric_statistics(metric: Tensor, mean_metric: Tensor, alpha: float) -> dict[str, Tensor]:

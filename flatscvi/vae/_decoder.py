@@ -52,4 +52,6 @@ class Decoder(nn.Module):
             before = linear(torch.cat([hidden, *one_hot], dim=-1) if layers.inject_into_layer(depth) else hidden)
             hidden, slope = nn.functional.elu(before), before.clamp(max=0).exp()
             tangents = (tangents @ linear.weight[:, : tangents.shape[-1]].T) * slope.unsqueeze(1)
-        return self.output(hidden), tangents @ self.output.weight.T
+        together = torch.cat([hidden.unsqueeze(1), tangents], dim=1) @ self.output.weight.T  # one pass over the weights
+        logits, derivatives = together.split([1, tangents.shape[1]], dim=1)
+        return logits.squeeze(1) + self.output.bias, derivatives

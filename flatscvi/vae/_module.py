@@ -150,11 +150,13 @@ class FlatVAE(VAE):
         scale = self.scale
         return self.decoder.push(*self._with_covariates(z / scale, covariates), tangents / scale)
 
-    def metric(self, z: Tensor, covariates: Covariates, library_size: Tensor | None = None) -> Tensor:
-        """Return the pullback metric (Eq. 16), cells × d × d, by default at the reference library size."""
-        with torch.autocast(z.device.type, enabled=False):
-            logits, jacobian = self.push(z, covariates, torch.eye(self.n_latent, dtype=z.dtype, device=z.device))
-            library_size = self.library_size if library_size is None else library_size
+    def metric(self, z: Tensor, covariates: Covariates) -> Tensor:
+        """Return the pullback metric (Eq. 16), cells × d × d, at the reference library size."""
+        return self._metric_at(z / self.scale, covariates, self.library_size)
+
+    def _metric_at(self, u: Tensor, covariates: Covariates, library_size: Tensor) -> Tensor:
+        with torch.autocast(u.device.type, enabled=False):
+            logits, jacobian = self.decoder.push(*self._with_covariates(u, covariates), self.scale.reciprocal().diag())
             return pullback_metric(logits, jacobian, library_size, self.theta(covariates))
 
     def _posterior(self, logged: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
@@ -185,7 +187,7 @@ class FlatVAE(VAE):
         covariates = {key: values[:n] for key, values in batch.covariates.items()}
         alpha, identity = self.log_alpha.exp(), torch.eye(self.n_latent, device=u.device)
         if self.flatness == "absolute":
-            return (self.metric(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
+            return (self._metric_at(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
         # Paths run between cells, so that is where the space must be flat.
         between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, device=u.device))
-        return (self.metric(between * self.scale, covariates) / alpha - identity).square().sum() / n
+        return (self._metric_at(between, covariates, self.library_size) / alpha - identity).square().sum() / n

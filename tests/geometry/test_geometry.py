@@ -51,3 +51,9 @@ def test_geodesics_on_a_sphere_are_great_circles():
     assert torch.allclose(geometry.curve_length(sphere, curves), arcs, rtol=1e-3, atol=1e-6)
     assert (sphere(curves[0]) @ torch.linalg.cross(sphere(start)[0], sphere(end)[0])).abs().max() < 0.01
     assert torch.allclose(geometry.geodesic(sphere, metric, start[:1], end[:1], 33), curves[:1], atol=1e-4)
+
+
+@pytest.mark.parametrize("theta", [None, torch.linspace(0.5, 5, 7, dtype=torch.float64, requires_grad=True)])
+def test_the_gradient_of_the_metric_is_that_by_finite_differences(theta):
+    logits, jacobian = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 7), (2, 3, 7)))
+    assert torch.autograd.gradcheck(geometry.pullback_metric, (logits, jacobian, torch.tensor(20.0), theta))
