@@ -20,7 +20,7 @@ from flatscvi.flow._dynamics import Dynamics
 from flatscvi.flow._module import FlowModule
 from flatscvi.flow._pairs import solve_pairs
 from flatscvi.flow._queries import QueryMixin
-from flatscvi.flow._trainingplan import FlowTrainingPlan
+from flatscvi.flow._trainingplan import FlowTrainingPlan, default_batch_size, default_epochs
 
 logger = logging.getLogger(_keys.LOGGER)
 
@@ -166,7 +166,7 @@ class LatentFlowModel(QueryMixin):
         max_epochs: int | None = None,
         accelerator: str = "auto",
         devices: int | list[int] | str = "auto",
-        batch_size: int = 256,
+        batch_size: int | None = None,
         plan_kwargs: dict | None = None,
         checkpoint_dir: str | os.PathLike | None = None,
         **trainer_kwargs: Any,
@@ -180,7 +180,7 @@ class LatentFlowModel(QueryMixin):
         accelerator, devices
             As in Lightning. Several devices train with DDP.
         batch_size
-            Pairs of cells in a step, on each device.
+            Pairs of cells in a step, on each device. By default 256 to 1,024, by the number of intervals.
         plan_kwargs
             Arguments of :class:`~flatscvi.flow.FlowTrainingPlan`, such as ``lr``.
         checkpoint_dir
@@ -189,17 +189,16 @@ class LatentFlowModel(QueryMixin):
             Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar``.
         """
         cells, design = self.dynamics.cells, self.dynamics.design
-        # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
-        # and fling cells out of the data, so there growth costs more and the field is kept smoother.
+        batch_size = default_batch_size(design.n_segments) if batch_size is None else whole("batch_size", batch_size)
+        # Each interval reads a little noise as growth. Along a long course that would add up, so there it costs more.
         length = max(1, max(len(course.segments) for course in design.courses.values()) / LONG_COURSE)
         relaxation = length**2 * self.growth_penalty if self.unbalanced else None
         pairs = solve_pairs(
             self.dynamics.standardised(cells.z), cells, design, relaxation, self.interpolation, fixed_seed()
         )
-        options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
-        plan = FlowTrainingPlan(self.module, pairs, whole("batch_size", batch_size), **options)
+        plan = FlowTrainingPlan(self.module, pairs, batch_size, **plan_kwargs or {})
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
-        max_epochs = round(4 * design.n_segments**0.6) if max_epochs is None else max_epochs
+        max_epochs = default_epochs(design.n_segments, batch_size) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
 
 

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 SCORE_NOISE = 0.1  # a population has no score until it is blurred
+HALO = 1.0  # the noise on one point of each row, so that strays move as the nearest cells do instead of flying off
+HALO_WEIGHT = 0.25  # low, or it would blur the flow where there are cells
 
 
 class _Network(nn.Module):
@@ -57,7 +59,9 @@ class FlowModule(BaseModuleClass):
     def loss(self, segment: Tensor, s: Tensor, position: Tensor, velocity: Tensor) -> dict[str, Tensor]:
         """Return the flow-matching loss (Eq. 11) and the denoising score loss, for rows of points on paths."""
         noise = torch.randn_like(position)
-        flow = (self.velocity(position + self.sigma * noise, segment, s) - velocity).square().mean()
+        offset = torch.cat([self.sigma * noise[:, :-1], HALO * noise[:, -1:]], dim=1)
+        errors = (self.velocity(position + offset, segment, s) - velocity).square().mean(dim=(0, 2))
+        flow = (errors[:-1].sum() + HALO_WEIGHT * errors[-1]) / len(errors)
         # Each point is blurred by +ε and by −ε, which cancels most of the gradient's noise.
         half = position.shape[1] // 2
         noise = torch.cat([noise[:, :half], -noise[:, :half]], dim=1)

@@ -15,6 +15,17 @@ from flatscvi.transport import hermite
 
 STEPS_PER_EPOCH = 50
 ROW_CELLS = 8  # pairs that share one interval and one time within a mini-batch, and so one set of biases
+BIAS_RATE = 3  # over the weights' learning rate
+
+
+def default_batch_size(n_segments: int) -> int:
+    """Return a batch that grows with the intervals: much of a step's cost is fixed, so few large steps are quicker."""
+    return int(np.clip(128 * n_segments**0.5, 256, 1024))
+
+
+def default_epochs(n_segments: int, batch_size: int) -> int:
+    """Return the default length of training: 6 epochs, and more where there are dozens of intervals."""
+    return max(6, round(30_000 * n_segments**0.6 / (STEPS_PER_EPOCH * max(batch_size, 256))))
 
 
 class FlowTrainingPlan(Plan):
@@ -25,7 +36,7 @@ class FlowTrainingPlan(Plan):
     module, pairs, batch_size
         What to train, on which pairs, and how many of them in a step.
     lr, weight_decay
-        AdamW's peak learning rate and decay. On long time courses the model raises the decay, up to 0.3.
+        AdamW's peak learning rate, and the decay of the weights that all intervals share.
     **kwargs
         Arguments of :class:`scvi.train.TrainingPlan`.
     """
@@ -39,12 +50,19 @@ class FlowTrainingPlan(Plan):
         batch_size: int,
         *,
         lr: float = 3e-2,
-        weight_decay: float = 0.01,
+        weight_decay: float = 0.2,
         **kwargs: Any,
     ) -> None:
         module.growth_level.copy_(pairs.log_growth.logsumexp(dim=1) - math.log(pairs.log_growth.shape[1]))
         super().__init__(module, lr=lr, weight_decay=weight_decay, **kwargs)
         self.pairs, self.n_rows = pairs, math.ceil(batch_size / ROW_CELLS)
+
+    def parameter_groups(self, parameters: list[Tensor]) -> list[dict]:
+        """Let the biases, which alone tell the intervals apart, learn faster and not decay."""
+        return [
+            {"params": [p for p in parameters if p.ndim <= 2]},
+            {"params": [p for p in parameters if p.ndim > 2], "lr": BIAS_RATE * self.lr, "weight_decay": 0.0},
+        ]
 
     def on_fit_start(self) -> None:
         """Move the pairs to the device, once."""
@@ -59,10 +77,11 @@ class FlowTrainingPlan(Plan):
         """Draw a whole epoch's points on paths at once, and yield them step by step."""
         pairs, device = self.pairs, self.device
         n_segments, _, n_pairs = pairs.source.shape
-        rows = (STEPS_PER_EPOCH, self.n_rows)
-        segment = torch.randint(n_segments, rows, device=device)
-        s = torch.rand(rows, device=device)
-        pair = torch.randint(n_pairs, (*rows, ROW_CELLS), device=device)
+        # Each step's rows are evenly spaced over all the intervals, which takes most of the noise out of its gradient.
+        places = torch.arange(self.n_rows, device=device) + torch.rand(STEPS_PER_EPOCH, 1, device=device)
+        clock = places * (n_segments / self.n_rows)
+        segment, s = clock.long() % n_segments, clock.frac()
+        pair = torch.randint(n_pairs, (*clock.shape, ROW_CELLS), device=device)
         side = (torch.rand(pair.shape, device=device) < s[..., None]).long()
         chosen = (segment[..., None], side, pair)
         slopes = None if pairs.slopes is None else pairs.slopes[chosen].unbind(-2)

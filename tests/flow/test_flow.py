@@ -4,6 +4,7 @@ import pytest
 from known_truth import as_cells, fit_flow
 
 from flatscvi import LatentFlowModel, metrics
+from flatscvi.flow._pairs import FROM_SOURCE, FROM_TARGET, solve_pairs
 
 
 def clouds(times=(0, 1, 3), n=150, **obs):
@@ -151,3 +152,19 @@ def test_batches_nested_in_time_are_refused_unless_allowed(small, keys):
     with pytest.raises(ValueError, match="allow_confounded_batches"):
         LatentFlowModel.setup_anndata(small, "day")
     assert fit_flow(small, "day", max_epochs=1, allow_confounded_batches=True).is_trained
+
+
+def test_a_stray_point_moves_as_the_nearest_cells_do():
+    time = np.repeat([0.0, 1.0], 400)
+    side = np.tile([-1, 1], 400)
+    z = np.column_stack([side * (2 + time), 0 * time]) + 0.1 * np.random.default_rng(0).normal(size=(800, 2))
+    strays = np.array([[5.0, 0], [-5, 0], [3, 2], [-3, -2]])
+    moved = fit_flow(as_cells(z, time)).transport(strays, 0, 1) - strays
+    assert np.abs(moved - np.sign(strays) * [1, 0]).max() < 0.15
+
+
+def test_a_large_time_point_has_the_same_cells_in_both_its_intervals():
+    flow = fit_flow(clouds(n=6000), max_epochs=1)
+    pairs = solve_pairs(flow.cells.z, flow.cells, flow.dynamics.design, None, "linear", 0)
+    arriving, leaving = pairs.target[0, FROM_TARGET].unique(), pairs.source[1, FROM_SOURCE].unique()
+    assert arriving.equal(leaving) and len(leaving) == pairs.source.shape[-1] < 6000
