@@ -1,18 +1,22 @@
 """Handing a flow to CellRank."""
 
+from math import ceil
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
 
 from flatscvi import _keys
-from flatscvi._checks import one_of
+from flatscvi._checks import one_of, whole
 from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
 from flatscvi.tl._join import annotations
 
 LAST_CELLS_STAY = 0.95  # the chance, at each step, that a cell of the last time point stays where it is
+SCALE_CELLS = 5000  # from which the softmax's scale is estimated
 
 
 def cellrank_kernel(
@@ -44,13 +48,13 @@ def cellrank_kernel(
     A ``VelocityKernel`` or ``RealTimeKernel``. Its ``adata`` is a copy of the cells, to which CellRank writes.
     """
     one_of("kind", kind, ["velocity", "real_time"])
+    n_neighbors = whole("n_neighbors", n_neighbors, 2)
     try:
         from cellrank.kernels import RealTimeKernel, VelocityKernel
     except ImportError as error:
         raise ImportError(
             "CellRank is optional. Install flatscvi with its `cellrank` extra, on Python 3.12+."
         ) from error
-    import scanpy as sc
 
     cells, key = flow.cells, flow.get_setup_arg("latent_key")
     rows = np.arange(len(cells.z))
@@ -60,21 +64,49 @@ def cellrank_kernel(
     adata: AnnData = flow.adata[cells.rows_in(flow.adata.obs_names)[rows]].to_memory(copy=True)
     adata.obs_names_make_unique()
     adata.obsm[key], adata.obs[_keys.TIME] = cells.z[rows], pd.Categorical(cells.time[rows])
-    neighbours = {"use_rep": key, "n_neighbors": n_neighbors, "transformer": "sklearn", "method": "gauss"}
 
     if kind == "velocity":
-        sc.pp.neighbors(adata, **neighbours)
+        _add_neighbours(adata, key, n_neighbors)
         arguments = (cells.z[rows], cells.time[rows], cells.condition[rows], condition)
         adata.obsm[_keys.VELOCITY] = flow.evaluate(flow.dynamics.velocity, *arguments)
         kernel = VelocityKernel(adata, attr="obsm", xkey=key, vkey=_keys.VELOCITY)
-        return kernel.compute_transition_matrix(similarity="cosine", show_progress_bar=False)
+        scale = _softmax_scale(adata.obsp["connectivities"], adata.obsm[key], adata.obsm[_keys.VELOCITY])
+        return kernel.compute_transition_matrix(similarity="cosine", softmax_scale=scale, show_progress_bar=False)
     lineage = flow.get_lineage(condition, diffusion, seed, max_landmarks=len(rows))
     couplings = {
         (s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)
     }
     kernel = RealTimeKernel(adata, _keys.TIME, couplings)
+    neighbours = {"use_rep": key, "n_neighbors": n_neighbors, "transformer": "sklearn", "method": "gauss"}
     kernel.compute_transition_matrix(threshold=None, self_transitions="connectivities", conn_kwargs=neighbours)
     # If the last cells mixed quickly, GPCCA would find earlier cells more extreme, and pick those as terminal states.
     stay = LAST_CELLS_STAY * (cells.time[rows] == lineage.course.times[-1])
     kernel.transition_matrix = sparse.csr_matrix(sparse.diags(1 - stay) @ kernel.transition_matrix + sparse.diags(stay))
     return kernel
+
+
+def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
+    """Write what ``scanpy.pp.neighbors(method="gauss")`` does, without its Python loop over every edge."""
+    z, n_others = adata.obsm[key], min(n_neighbors, adata.n_obs) - 1  # scanpy counts a cell as its own neighbour
+    distances = (
+        NearestNeighbors(n_neighbors=n_others, algorithm="brute")
+        .fit(z - z.mean(axis=0))
+        .kneighbors_graph(mode="distance")
+    )
+    squared = distances.data.reshape(-1, n_others) ** 2
+    width = np.median(squared, axis=1) + 1e-12 * z.var(axis=0).sum()  # cells may coincide
+    own, other = width[:, None], width[distances.indices].reshape(squared.shape)
+    weights = np.sqrt(2 * np.sqrt(own * other) / (own + other)) * np.exp(-squared / (own + other))
+    graph = sparse.csr_matrix((weights.ravel(), distances.indices, distances.indptr), distances.shape, copy=True)
+    adata.obsp["distances"], adata.obsp["connectivities"] = distances, graph.maximum(graph.T)
+    params = {"n_neighbors": n_others + 1, "method": "gauss", "metric": "euclidean", "use_rep": key}
+    adata.uns["neighbors"] = {"connectivities_key": "connectivities", "distances_key": "distances", "params": params}
+
+
+def _softmax_scale(graph: sparse.csr_matrix, z: np.ndarray, velocity: np.ndarray) -> float:
+    """Return CellRank's default, 1 / median |cosine|, for which it would compute the whole matrix a second time."""
+    rows = np.arange(0, len(z), ceil(len(z) / SCALE_CELLS))
+    edges = graph[rows].tocoo()
+    cells = rows[edges.row]
+    cosines = np.abs((normalize(z[edges.col] - z[cells]) * normalize(velocity[cells])).sum(axis=1))
+    return float(1 / np.median(cosines[cosines > 0]))

@@ -3,6 +3,7 @@ import known_truth
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy as sc
 from known_truth import as_cells, fit_flow, fit_vae
 from scipy import stats
 
@@ -158,6 +159,20 @@ def test_cellrank_finds_both_fates(trained, kind):
     )
     assert set(estimator.terminal_states.cat.categories) == {"A", "B"}
     assert np.corrcoef(estimator.fate_probabilities["A"].X[:, 0], adata.obs["fate_probability"])[0, 1] > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_velocity_kernel_is_the_one_that_scanpy_and_cellrank_would_make(trained):
+    cellrank = pytest.importorskip("cellrank")
+    kernel = tl.cellrank_kernel(fit_flow(trained[0][::6].copy(), "day", max_epochs=1))
+    plain = kernel.adata.copy()
+    sc.pp.neighbors(plain, 30, use_rep="X_flatscvi", transformer="sklearn", method="gauss")
+    for name in ("distances", "connectivities"):
+        assert abs(kernel.adata.obsp[name] - plain.obsp[name]).max() < 1e-5
+    expected = cellrank.kernels.VelocityKernel(plain, attr="obsm", xkey="X_flatscvi", vkey="velocity_flatscvi")
+    expected.compute_transition_matrix(similarity="cosine", show_progress_bar=False)
+    assert abs(kernel.transition_matrix - expected.transition_matrix).max() < 1e-6
 
 
 @pytest.mark.slow
