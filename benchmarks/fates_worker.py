@@ -7,6 +7,7 @@ import time
 import anndata as ad
 import numpy as np
 import pandas as pd
+import psutil
 
 method, path, epsilon = json.loads(sys.argv[1])
 data = np.load(path)
@@ -16,7 +17,7 @@ adata, times = ad.AnnData(data["z"], obs=obs, obsm={"X_flatscvi": data["z"]}), n
 if method == "flatscvi":
     from flatscvi import LatentFlowModel, tl
 
-    start = time.perf_counter()
+    start, before = time.perf_counter(), psutil.Process().memory_info().rss
     LatentFlowModel.setup_anndata(adata, "time")
     flow = LatentFlowModel(adata)
     flow.train(enable_progress_bar=False)
@@ -24,7 +25,7 @@ if method == "flatscvi":
 else:
     from moscot.problems.time import TemporalProblem
 
-    start = time.perf_counter()
+    start, before = time.perf_counter(), psutil.Process().memory_info().rss
     problem = TemporalProblem(adata).prepare("time", joint_attr="X_flatscvi").solve(epsilon=epsilon)
     options = {"normalize": False, "scale_by_marginals": True, "return_all": True, "key_added": None}
     pulled = [problem.pull(times[0], times[-1], "cluster", name, **options) for name in "AB"]
@@ -32,4 +33,5 @@ else:
     fate = a / (a + b)
 committed = (data["cluster"] != "progenitor") & (data["time"] < times[-1])
 agreement = float(((fate > 0.5) == (data["cluster"] == "A"))[committed].mean())
-print(json.dumps({"seconds": time.perf_counter() - start, "committed cells that keep their fate": round(agreement, 3)}))
+found = {"seconds": time.perf_counter() - start, "committed cells that keep their fate": round(agreement, 3)}
+print(json.dumps(found | {"GB at the start": before / 1e9}))

@@ -1,20 +1,22 @@
 """Each speed comparison, side by side, with ratios and peak memory. Arguments, if any, are the comparisons to run.
 
 Run it on an idle machine. It uses a GPU if there is one. Every contestant has a process of its own, and imports are
-not timed. Fates need ``MOSCOT_PYTHON``, the interpreter of an environment that has moscot.
+not timed. Fates need ``MOSCOT_PYTHON``, the interpreter of an environment that has moscot and psutil.
 """
 
 import json
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import cached, measured
+from common import measured
 
 HERE = Path(__file__).parent
-PATIENCE = 10  # a peer is stopped when it has taken this many times as long as flatscvi
+PATIENCE = 30  # a peer is stopped when it has taken this many times as long as flatscvi
+ROUNDS = 3
 
 
 def worker(*call, python=sys.executable, script="speed_workers.py", timeout=np.inf) -> dict:
@@ -30,32 +32,34 @@ def report(work: str, ours: dict, peer: dict) -> None:
         print(f"    {name}:", ", ".join(f"{key} {value:.5g}" for key, value in figures.items()), flush=True)
 
 
-def interleaved(ours: tuple, peer: tuple, n_rounds: int) -> list[dict]:
-    rounds = [(worker(*ours), worker(*peer)) for _ in range(n_rounds)]
-    return [sorted(side, key=lambda found: found["seconds"])[n_rounds // 2] for side in zip(*rounds, strict=True)]
+def medians(rounds: list[tuple]) -> list[dict]:
+    return [sorted(side, key=lambda found: found["seconds"])[len(side) // 2] for side in zip(*rounds, strict=True)]
 
 
 def epochs() -> None:
-    report("An epoch, beside stock scVI", *interleaved(("epoch", "flat", 128), ("epoch", "stock", 128), 3))
-    report("An epoch, beside autodiff", *interleaved(("epoch", "flat", 256), ("epoch", "autodiff", 256), 1))
+    for peer, n_hidden in (("stock", 128), ("autodiff", 256)):
+        rounds = [(worker("epoch", "flat", n_hidden), worker("epoch", peer, n_hidden)) for _ in range(ROUNDS)]
+        report(f"An epoch at {n_hidden} hidden units, beside {peer}", *medians(rounds))
 
 
-def simulation() -> None:
-    ours, peer = (worker("train", kind, "simulation") for kind in ("flat", "stock"))
-    report("Default training, simulation", ours, peer)
+def training(data: str) -> None:
+    report(f"Default training, {data}", *(worker("train", kind, data) for kind in ("flat", "stock")))
 
 
-def lung() -> None:
-    peer = cached("stock_lung_None", lambda: worker("train", "stock", "lung"))  # shared with stock.py: 20 minutes
-    report("Default training, lung", worker("train", "flat", "lung"), peer)
+simulation, lung = partial(training, "simulation"), partial(training, "lung")  # scVI takes 7 and 20 minutes
 
 
 def flows() -> None:
     for n_times in (5, 39):
-        ours = worker("flow", n_times)
-        peer = worker("torchcfm", n_times, ours, PATIENCE)
-        report(f"The flow at {n_times} time points, both stopping at one W1", worker("flow", n_times, ours["W1"]), peer)
-        report("The same, with our whole default schedule", ours, peer)
+        rounds = []
+        for seed in range(ROUNDS):
+            ours = worker("flow", n_times, seed)
+            peer = worker("torchcfm", n_times, seed, ours, PATIENCE)
+            rounds.append((ours, peer, worker("flow", n_times, seed, ours["W1"])))
+            print(f"    seed {seed}:", *(f"{found['seconds']:.1f} s" for found in rounds[-1]), flush=True)
+        ours, peer, stopping = medians(rounds)
+        report(f"The default flow at {n_times} time points", ours, peer)
+        report("The same, if we too stop at that W1", stopping, peer)
 
 
 def fates() -> None:
@@ -66,7 +70,7 @@ def fates() -> None:
         np.savez(path := str(Path(folder, "cells.npz")), z=z, time=time, cluster=cluster)
         ours = worker("flatscvi", path, None, script="fates_worker.py")
         for epsilon in (0.05, 0.001):  # one that converges quickly, and moscot's default
-            options = {"python": os.environ["MOSCOT_PYTHON"], "timeout": 2 * PATIENCE * ours["seconds"]}
+            options = {"python": os.environ["MOSCOT_PYTHON"], "timeout": PATIENCE * ours["seconds"]}
             peer = worker("moscot", path, epsilon, script="fates_worker.py", **options)
             report(f"Fates of 100,000 cells, beside moscot at ε = {epsilon}", ours, peer)
 

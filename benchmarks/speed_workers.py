@@ -35,9 +35,9 @@ class EpochTimer(Callback):
         self.seconds = now() - self.start
 
 
-def new_model(kind: str, adata, **settings):
+def new_model(kind: str, adata, batch_key: str | None = None, **settings):
     scvi.settings.seed, cls = 0, scvi.model.SCVI if kind == "stock" else FlatSCVI
-    cls.setup_anndata(adata)
+    cls.setup_anndata(adata, batch_key=batch_key)
     model = cls(adata, gene_likelihood="nb", **settings)
     if kind == "autodiff":
         use_autodiff_penalty(model.module)
@@ -50,9 +50,9 @@ def epoch(kind: str, n_hidden: int) -> dict:
     return {"seconds": timer.seconds}
 
 
-def train(kind: str, data: str) -> dict:
+def train(kind: str, data: str, batch_key: str | None = None) -> dict:
     adata, test = split(datasets.simulate(6250, 2000) if data == "simulation" else load(data))
-    model, start = new_model(kind, adata), now()
+    model, start = new_model(kind, adata, batch_key), now()
     model.train(enable_progress_bar=False)
     return {"seconds": now() - start, "elbo": float(model.get_elbo(test))}
 
@@ -73,22 +73,22 @@ def flow_task(n_times: int):
     return z[kept], t[kept], score
 
 
-def flow(n_times: int, target: float | None = None) -> dict:
-    """Time the default schedule, or the shortest of 1, 2, 4, … epochs that comes within 1% of a ``target`` W1."""
+def flow(n_times: int, seed: int, target: float | None = None) -> dict:
+    """Time the default schedule, or the shortest of 1, 2 and 4 epochs that comes within 1% of a ``target`` W1."""
     z, t, score = flow_task(n_times)
     fit_flow(as_cells(z[::20], t[::20]), max_epochs=1)  # the late imports, which torchcfm's first step also hides
-    for max_epochs in (1, 2, 4, 8, 16, None) if target else (None,):
-        start, model = now(), fit_flow(as_cells(z, t), max_epochs=max_epochs)
+    for max_epochs in (1, 2, 4, None) if target else (None,):
+        start, model = now(), fit_flow(as_cells(z, t), seed=seed, max_epochs=max_epochs)
         found = {"seconds": now() - start, "W1": score(model.transport), "epochs": len(model.history["train_loss"])}
         if target and found["W1"] <= 1.01 * target:
             break
     return found
 
 
-def torchcfm(n_times: int, ours: dict, patience: float) -> dict:
+def torchcfm(n_times: int, seed: int, ours: dict, patience: float) -> dict:
     """Time the loop until it first comes within 1% of our W1, which it is told."""
     (z, t, score), seconds, best = flow_task(n_times), 0.0, np.inf
-    np.random.seed(torch.manual_seed(0).initial_seed())
+    np.random.seed(torch.manual_seed(seed).initial_seed())
     next(loop := torchcfm_training(z, t))
     while (behind := best > 1.01 * ours["W1"]) and seconds < patience * ours["seconds"]:
         start, push = now(), next(islice(loop, CHECK_EVERY - 1, None))
