@@ -190,13 +190,15 @@ class LatentFlowModel(QueryMixin):
         """
         cells, design = self.dynamics.cells, self.dynamics.design
         batch_size = default_batch_size(design.n_segments) if batch_size is None else whole("batch_size", batch_size)
-        # Each interval reads a little noise as growth. Along a long course that would add up, so there it costs more.
+        # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
+        # and fling cells out of the data, so there growth costs more and the field is kept smoother.
         length = max(1, max(len(course.segments) for course in design.courses.values()) / LONG_COURSE)
         relaxation = length**2 * self.growth_penalty if self.unbalanced else None
         pairs = solve_pairs(
             self.dynamics.standardised(cells.z), cells, design, relaxation, self.interpolation, fixed_seed()
         )
-        plan = FlowTrainingPlan(self.module, pairs, batch_size, **plan_kwargs or {})
+        options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
+        plan = FlowTrainingPlan(self.module, pairs, batch_size, **options)
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = default_epochs(design.n_segments, batch_size) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)

@@ -36,7 +36,7 @@ class FlowTrainingPlan(Plan):
     module, pairs, batch_size
         What to train, on which pairs, and how many of them in a step.
     lr, weight_decay
-        AdamW's peak learning rate, and the decay of the weights that all intervals share.
+        AdamW's peak learning rate and decay. On long time courses the model raises the decay, up to 0.3.
     **kwargs
         Arguments of :class:`scvi.train.TrainingPlan`.
     """
@@ -50,7 +50,7 @@ class FlowTrainingPlan(Plan):
         batch_size: int,
         *,
         lr: float = 3e-2,
-        weight_decay: float = 0.2,
+        weight_decay: float = 0.01,
         **kwargs: Any,
     ) -> None:
         module.growth_level.copy_(pairs.log_growth.logsumexp(dim=1) - math.log(pairs.log_growth.shape[1]))

@@ -11,9 +11,12 @@ import torch
 from known_truth import fit_flow, fit_vae
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from flatscvi import FlatSCVI, LatentFlowModel, datasets
 from flatscvi._scvi._count_model import default_epochs
+from flatscvi._scvi._loader import _in_full
+from flatscvi._scvi._replay import _Bound
 
 QUIET = {"enable_progress_bar": False}
 
@@ -114,6 +117,30 @@ def test_mixed_precision_trains_about_as_well(small):
         (flow := new_flow(small)).train(1, precision=precision, **QUIET)
         scores.append([vae.history["validation_loss"].iloc[-1, 0], flow.history["train_loss"].iloc[-1, 0]])
     assert np.allclose(*scores, rtol=0.02)
+
+
+@pytest.mark.parametrize("new", [new_vae, new_flow])
+def test_a_step_reads_no_value_on_the_host_so_one_recording_serves_every_batch(small, new):
+    model, steps = new(small), []
+    watch = LambdaCallback(on_train_batch_start=lambda _, plan, batch, __: steps.append((plan, batch)))
+    model.train(2, "cpu", batch_size=24, callbacks=[watch], **QUIET)
+    (plan, first), (_, second) = steps[:2]
+    if new is new_vae:  # in the form that a GPU gets
+        first, second = (_in_full(batch.dense(batch.counts, 40), batch.covariates) for batch in (first, second))
+    bound = _Bound(model.module.train(), plan.terms)
+    weights = {name: weight.detach().requires_grad_() for name, weight in bound.named_parameters()}
+
+    def step(weights, batch):
+        loss = sum(torch.func.functional_call(bound, weights, (batch,)).values())
+        return loss, *torch.autograd.grad(loss, list(weights.values()))
+
+    recorded = make_fx(step)(weights, first)  # like a CUDA graph, it refuses to turn a tensor into a number
+    torch.manual_seed(0)
+    expected = step(weights, second)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        replayed = recorded(weights, second)
+    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(replayed, expected, strict=True))
 
 
 def run_script(folder, mode):
