@@ -26,13 +26,16 @@ def now() -> float:
 
 
 class EpochTimer(Callback):
-    """Times the last epoch, which carries no start-up cost."""
+    """Gives the median time of the epochs after the first, which carries the start-up cost."""
+
+    def on_train_start(self, trainer, module):
+        self.marks = []
 
     def on_train_epoch_start(self, trainer, module):
-        self.start = now()
+        self.marks.append(now())
 
     def on_train_end(self, trainer, module):
-        self.seconds = now() - self.start
+        self.seconds = np.median(np.diff([*self.marks[1:], now()]))
 
 
 def new_model(kind: str, adata, batch_key: str | None = None, **settings):
@@ -46,7 +49,13 @@ def new_model(kind: str, adata, batch_key: str | None = None, **settings):
 
 def epoch(kind: str, n_hidden: int) -> dict:
     model, timer = new_model(kind, load("lung")[:16_000].copy(), n_hidden=n_hidden), EpochTimer()
-    model.train(max_epochs=2, train_size=1.0, batch_size=128, enable_progress_bar=False, callbacks=[timer])
+    model.train(
+        max_epochs=2 if kind == "autodiff" else 6,
+        train_size=1.0,
+        batch_size=128,
+        enable_progress_bar=False,
+        callbacks=[timer],
+    )
     return {"seconds": timer.seconds}
 
 
