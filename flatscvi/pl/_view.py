@@ -33,6 +33,7 @@ class View:
         if self._is_latent:
             self._centre = coordinates.mean(axis=0)
             vectors = np.linalg.eigh(np.atleast_2d(np.cov(coordinates.T)))[1][:, ::-1]
+            vectors = vectors * np.sign(np.diag(vectors[np.abs(vectors).argmax(axis=0)]))  # signs are arbitrary
             self._axes = np.pad(vectors, ((0, 0), (0, 1)))[:, :2]
         self.xy = self.place(coordinates) if self._is_latent else coordinates[:, :2]
         self.name = "latent PC" if self._is_latent else key.removeprefix("X_").upper()

@@ -6,6 +6,7 @@ from known_truth import as_cells
 from matplotlib.colors import to_hex
 
 from flatscvi import pl, tl
+from flatscvi.pl._view import View
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +59,10 @@ def test_charts_draw_their_frames(trained_arms):
     assert np.allclose(pl.gene_trends(trends)[0].lines[0].get_ydata(), trends["gene_1"])
     table = tl.driver_genes(flow, vae, "cell_type")
     assert pl.drivers(table).images[0].get_array().max() == table["correlation"].max()
+
+
+def test_two_samples_of_one_population_are_drawn_the_same_way_up():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(6000, 6)) * [4, 2, 1, 1, 1, 1] @ np.linalg.qr(rng.normal(size=(6, 6)))[0]
+    views = [View(as_cells(part, 0), None, "X_flatscvi").place(z) for part in np.split(z, 10)]
+    assert all(np.abs(view - views[0]).mean() < 0.5 for view in views)
