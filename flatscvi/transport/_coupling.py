@@ -19,11 +19,7 @@ def exact_plan(cost: np.ndarray, source: np.ndarray | None = None) -> np.ndarray
         raise ValueError("The transport cost holds NaN or infinite values.")
     n, m = cost.shape
     source = np.full(n, 1 / n) if source is None else source / source.sum()
-    # Terms of one cell alone don't move the optimum, and the solver is a little quicker without them.
-    cost = cost - cost.min(axis=1, keepdims=True)
-    cost -= cost.min(axis=0)
-    cost /= cost.max() or 1
-    plan, log = ot.emd(source, np.full(m, 1 / m), cost, numItermax=MAX_ITERATIONS, log=True)
+    plan, log = ot.emd(source, np.full(m, 1 / m), cost / (cost.max() or 1), numItermax=MAX_ITERATIONS, log=True)
     if log["result_code"] != 1:
         raise RuntimeError(f"Exact optimal transport of {n:,} × {m:,} cells did not converge: {log['warning']}")
     return plan
