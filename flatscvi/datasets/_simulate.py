@@ -56,6 +56,17 @@ def simulate(
     - ``var["driver"]``: the fate that a gene drives, or ``"none"``.
     - ``varm["true_velocity"]``: genes × times, the mean change per day of a cell's expected counts, at the median
       total count.
+    - ``uns["time_unit"]``: ``"days"``.
+
+    Examples
+    --------
+    >>> adata = datasets.simulate(n_cells=300, n_genes=50, times=(0, 2, 5), arms={"control": 0, "treated": 0.5})
+    >>> adata.shape
+    (300, 50)
+    >>> adata.obs["day"].unique().tolist()
+    [0.0, 2.0, 5.0]
+    >>> adata.obs["condition"].cat.categories.tolist()
+    ['control', 'treated']
     """
     days = np.unique(np.asarray(times, dtype=float))
     if len(days) < 2 or not np.isfinite(days).all():

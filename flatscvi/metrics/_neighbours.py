@@ -14,10 +14,29 @@ from flatscvi.metrics._distances import MAX_CELLS, subsampled
 def density_and_coverage(
     real: Any, generated: Any, k: int = 10, n_pcs: int | None = 50, max_cells: int = MAX_CELLS, seed: int | None = 0
 ) -> tuple[float, float]:
-    """Return density (Eq. 40) and coverage (Eq. 41) after Naeem et al. (2020). Both are near 1 for a perfect match.
+    """Measure whether generated cells lie among the real ones, and whether they reach all of them.
 
-    Populations with more than ``n_pcs`` dimensions are projected on one basis, the real cells' principal components.
-    At most ``max_cells`` random cells of each are used.
+    A real cell's neighbourhood extends to its ``k``-th nearest real cell. Density (Eq. 40) is the mean number of
+    neighbourhoods that hold a generated cell, divided by ``k``. Coverage (Eq. 41) is the share of neighbourhoods that
+    hold any generated cell. Both are after Naeem et al. (2020).
+
+    Parameters
+    ----------
+    real, generated
+        The two populations, each cells × dimensions.
+    k
+        The number of neighbours. There must be more real cells than this.
+    n_pcs
+        Populations with more dimensions than this are projected on one basis, the real cells' first ``n_pcs`` principal
+        components. With ``None`` they are never projected.
+    max_cells
+        Use at most this many random cells of each population.
+    seed
+        Seed of that choice of cells.
+
+    Returns
+    -------
+    The density and the coverage. Both are near 1 for a perfect match.
     """
     real, generated = subsampled(real, generated, max_cells, seed)
     if len(real) <= whole("k", k):
@@ -37,10 +56,27 @@ def velocity_consistency(
     max_cells: int = 50_000,
     seed: int | None = 0,
 ) -> float:
-    """Return the mean similarity of a cell's velocity to those of its ``k`` nearest neighbours.
+    """Return the mean similarity of a cell's velocity to those of its nearest neighbours.
 
-    ``"pearson"`` is Eq. 42 as printed. It centres each vector over the latent axes, so it changes when the space is
-    rotated; ``"cosine"`` does not. At most ``max_cells`` random cells are used.
+    Parameters
+    ----------
+    z
+        The cells' positions, cells × dimensions, among which neighbours are found.
+    velocity
+        The velocities of the same cells, in the same order.
+    k
+        The number of neighbours. There must be more cells than this.
+    similarity
+        ``"cosine"`` or ``"pearson"``, which is Eq. 42 as printed. ``"pearson"`` centres each vector over the latent
+        axes, so it changes when the space is rotated; ``"cosine"`` does not.
+    max_cells
+        Use at most this many random cells.
+    seed
+        Seed of that choice of cells.
+
+    Returns
+    -------
+    A number from −1 to 1. It is 1 if neighbours all move in the same direction.
     """
     one_of("similarity", similarity, ["cosine", "pearson"])
     z, velocity = points(z), points(velocity, name="velocity")

@@ -1,4 +1,7 @@
-"""Plots of AnnData and frames. As in scanpy, each takes ``ax`` and returns the axes that it drew on."""
+"""Plots of AnnData and frames.
+
+As in scanpy, each takes ``ax`` and returns the axes that it drew on. None writes to the AnnData.
+"""
 
 from flatscvi.pl._charts import arms, drivers, gene_trends, history, holdout
 from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, paths, predicted, velocity

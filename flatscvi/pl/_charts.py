@@ -23,7 +23,21 @@ _CURVES = {
 
 
 def history(history: Mapping[str, pd.DataFrame], ax: Any = None) -> list[Axes]:
-    """Plot a model's ``history``, a panel per quantity."""
+    """Plot a model's training curves, a panel per quantity.
+
+    The first 5% of the epochs may be off the scale, so that they don't flatten the rest of the curve.
+
+    Parameters
+    ----------
+    history
+        The ``history`` of a trained model, such as ``vae.history`` or ``flow.history``.
+    ax
+        The axes to draw on, one for each quantity. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each quantity.
+    """
     curves = {title: [key for key in keys if key in history] for title, keys in _CURVES.items() if keys[0] in history}
     for axes, (title, keys) in zip(grid := panels(ax, len(curves)), curves.items(), strict=True):
         for key in keys:
@@ -49,10 +63,34 @@ def gene_trends(
     color: str | None = None,
     ax: Any = None,
 ) -> list[Axes]:
-    """Plot :func:`flatscvi.tl.gene_trends` as lines and :func:`flatscvi.tl.observed_trends` as dots, a panel per gene.
+    """Plot expression over time, a panel per gene: the model's trends as lines, and the observed means as dots.
 
-    To compare lineages or arms, give each as a dictionary of frames by name. ``adata`` and ``color`` give those
-    names their colours.
+    Parameters
+    ----------
+    trends
+        The result of :func:`flatscvi.tl.gene_trends`, for at most 24 genes. To compare lineages or arms, give a
+        dictionary of such frames by name.
+    observed
+        The result of :func:`flatscvi.tl.observed_trends` for the same genes. If ``trends`` is a dictionary, give one
+        with the same names. By default no dots are drawn.
+    adata, color
+        The cells and an ``obs`` column whose categories are those names, to give them the colours that they have in
+        :func:`embedding`.
+    ax
+        The axes to draw on, one for each gene. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each gene.
+
+    Examples
+    --------
+    >>> genes = ["gene_0", "gene_1"]
+    >>> trends = {fate: tl.gene_trends(flow, vae, genes, "cell_type", fate, times=10) for fate in ("A", "B")}
+    >>> observed = {fate: tl.observed_trends(flow, vae, genes, "cell_type", fate) for fate in ("A", "B")}
+    >>> axes = pl.gene_trends(trends, observed, adata, color="cell_type")
+    >>> [ax.get_title() for ax in axes]
+    ['gene_0', 'gene_1']
     """
     lines, dots = ({"": t} if isinstance(t, pd.DataFrame) else t or {} for t in (trends, observed))
     genes, colours = _few(next(iter(lines.values())), "genes"), category_colours(lines, adata, color)
@@ -68,7 +106,26 @@ def gene_trends(
 
 
 def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Axes:
-    """Plot :func:`flatscvi.tl.driver_genes` as a heat map of each fate's top genes against every fate."""
+    """Plot a heat map of each fate's top driver genes, coloured by their correlation with every fate.
+
+    Parameters
+    ----------
+    table
+        The result of :func:`flatscvi.tl.driver_genes`.
+    n_genes
+        How many genes to take from the top of each fate's ranking. A gene that several fates share is shown once.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> table = tl.driver_genes(flow, vae, "cell_type")
+    >>> ax = pl.drivers(table, n_genes=3)
+    """
     top, fates = list(dict.fromkeys(table.loc[table["rank"] <= n_genes, "gene"])), list(dict.fromkeys(table["fate"]))
     grid = table[table["gene"].isin(top)].pivot_table("correlation", "fate", "gene").loc[fates, top]
     ax, limit = panel(ax, (min(3 + 0.2 * len(top), 18), 1.7 + 0.25 * len(fates))), np.abs(grid.to_numpy()).max()
@@ -81,9 +138,21 @@ def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Ax
 
 
 def arms(comparison: pd.DataFrame, ax: Any = None) -> list[Axes]:
-    """Plot :func:`flatscvi.tl.compare_fates` or ``compare_trends``: each arm's difference from the reference.
+    """Plot each arm's difference from the reference arm over time, a panel per fate or gene.
 
-    Bars are the intervals. A point with too few samples for one is hollow.
+    Bars are the confidence intervals. A point with too few samples for one is hollow.
+
+    Parameters
+    ----------
+    comparison
+        The result of :func:`flatscvi.tl.compare_fates` or :func:`flatscvi.tl.compare_trends`, for at most 24 fates or
+        genes.
+    ax
+        The axes to draw on, one for each fate or gene. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each fate or gene.
     """
     key = "fate" if "fate" in comparison else "gene"
     features, colours = _few(comparison[key], f"{key}s"), category_colours(comparison["condition"].unique())
@@ -102,9 +171,22 @@ def arms(comparison: pd.DataFrame, ax: Any = None) -> list[Axes]:
 
 
 def holdout(results: pd.DataFrame, ax: Any = None) -> list[Axes]:
-    """Plot :func:`flatscvi.tl.holdout`, a panel per group: each method's mean as a bar, and each fold as a dot.
+    """Plot how well each method predicts left-out time points, a panel per group.
 
-    The grey band is the noise floor: the mean size of the distance between two halves of the real cells.
+    The score is the energy distance in gene space, and lower is better. A bar is a method's mean, and a dot is one
+    fold: a left-out time, averaged over seeds. The grey band is the noise floor: the mean size of the distance between
+    two halves of the real cells.
+
+    Parameters
+    ----------
+    results
+        The result of :func:`flatscvi.tl.holdout`, for at most 24 groups.
+    ax
+        The axes to draw on, one for each group. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each group.
     """
     table = summarize_holdout(results).table
     energy = results[(results["space"] == "genes") & (results["metric"] == "energy")]

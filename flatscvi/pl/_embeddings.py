@@ -34,7 +34,35 @@ def embedding(
     latent_key: str = _keys.LATENT,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the cells, coloured by an ``obs`` column, on ``basis`` or by default the latent's principal components."""
+    """Plot the cells in two dimensions, coloured by an ``obs`` column.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    color
+        The ``obs`` column that colours the cells. By default they are grey. Categories keep the colours that scanpy has
+        stored in ``uns[f"{color}_colors"]``.
+    basis
+        The ``obsm`` key of the embedding, with or without its ``X_``, such as ``"umap"``. By default the latent space's
+        first two principal components are shown, on which straight lines stay straight. On any other embedding, paths
+        and predicted cells are placed among their nearest real cells.
+    latent_key
+        The ``obsm`` key of the latent space.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> ax = pl.embedding(adata, color="cell_type")
+    >>> ax.get_xlabel()
+    'latent PC 1'
+    >>> ax = pl.embedding(adata, color="day", basis="true_state")
+    """
     View(adata, basis, latent_key).draw(ax := panel(ax), color)
     return ax
 
@@ -51,7 +79,26 @@ def geometry(
     latent_key: str = _keys.LATENT,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot a column of :meth:`flatscvi.FlatSCVI.get_geometry` over the cells, to see where the space is not flat."""
+    """Plot a measure of flatness over the cells, to see where the latent space is not flat.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    table
+        The result of :meth:`flatscvi.FlatSCVI.get_geometry`. Its rows are matched to the cells by name.
+    color
+        The column of ``table`` to show: ``"condition_number"``, ``"vor"``, ``"relative_magnification_factor"`` or
+        ``"magnification_factor"``. The colour bar says what a flat space would give, and ends at the 99th percentile.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+    """
     one_of("color", color, list(_FLAT_VALUES))
     values, label = _per_cell(adata, table)[color], f"{color.replace('_', ' ')} ({_FLAT_VALUES[color]} if flat)"
     View(adata, basis, latent_key).draw(ax := panel(ax), values, label, cmap="magma_r", vmax=values.quantile(0.99))
@@ -66,7 +113,25 @@ def geodesics(
     latent_key: str = _keys.LATENT,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the curves of :meth:`flatscvi.FlatSCVI.get_geodesic` beside the straight lines between their ends."""
+    """Plot geodesics beside the straight lines between their ends. In a flat space the two coincide.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    curves
+        The result of :meth:`flatscvi.FlatSCVI.get_geodesic`, pairs × points × latent dimensions.
+    color
+        The ``obs`` column that colours the cells. By default they are grey.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+    """
     view, ax = View(adata, basis, latent_key), panel(ax)
     view.draw(ax, color)
     lines = np.linspace(curves[:, 0], curves[:, -1], curves.shape[1], axis=1)
@@ -86,7 +151,34 @@ def velocity(
     density: float = 1.3,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot streamlines of the velocities in ``obsm[velocity_key]``, averaged over nearby cells."""
+    """Plot streamlines of the cells' velocities, averaged over nearby cells.
+
+    Faster streams are drawn thicker, and regions with few cells are left empty.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    color
+        The ``obs`` column that colours the cells. By default they are grey.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    velocity_key
+        The ``obsm`` key under which you stored the result of :meth:`flatscvi.LatentFlowModel.get_velocity`.
+    density
+        How closely the streamlines are packed. Higher values give more lines.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> adata.obsm["velocity_flatscvi"] = flow.get_velocity()
+    >>> ax = pl.velocity(adata, color="cell_type")
+    """
     if velocity_key not in adata.obsm:
         raise KeyError(f"adata.obsm has no {velocity_key!r}. Store `flow.get_velocity()` there first.")
     view, ax = View(adata, basis, latent_key), panel(ax)
@@ -113,7 +205,27 @@ def paths(
     max_paths: int = 100,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the paths of :meth:`flatscvi.LatentFlowModel.get_trajectories`, from an open to a filled dot."""
+    """Plot the paths of cells, each from an open dot at its start to a filled dot at its end.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    trajectories
+        The result of :meth:`flatscvi.LatentFlowModel.get_trajectories`, times × cells × latent dimensions.
+    color
+        The ``obs`` column that colours the cells. By default they are grey.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    max_paths
+        Draw at most this many paths, chosen at random.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+    """
     view, ax = View(adata, basis, latent_key), panel(ax)
     view.draw(ax, color, alpha=0.6)
     xy = view.place(trajectories[:, np.random.default_rng(0).permutation(trajectories.shape[1])[:max_paths]])
@@ -132,7 +244,33 @@ def predicted(
     latent_key: str = _keys.LATENT,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the cells of :func:`flatscvi.tl.predict` over the real ones, which ``color`` colours."""
+    """Plot predicted cells, in red, over the real ones.
+
+    Parameters
+    ----------
+    adata
+        The real cells. At most 30,000 random ones are drawn.
+    prediction
+        The result of :func:`flatscvi.tl.predict`. At most 2,000 of its cells are drawn.
+    color
+        The ``obs`` column that colours the real cells. By default they are grey.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`. Only ``adata``
+        needs the embedding; both need the latent space.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> prediction = tl.predict(flow, vae, time=3.5, n_cells=100)
+    >>> ax = pl.predicted(adata, prediction, color="day")
+    >>> ax.get_title()
+    'Cells predicted for time 3.5 (red)'
+    """
     view, ax = View(adata, basis, latent_key), panel(ax)
     view.draw(ax, color, alpha=0.5)
     shown = prediction.obsm[latent_key][:: 1 + prediction.n_obs // 2000]
@@ -150,7 +288,32 @@ def fates(
     latent_key: str = _keys.LATENT,
     ax: Any = None,
 ) -> list[Axes]:
-    """Plot :func:`flatscvi.tl.fate_probabilities`, a panel per fate. By default the 8 commonest are shown."""
+    """Plot each cell's probability of reaching a fate, a panel per fate.
+
+    Parameters
+    ----------
+    adata
+        The cells. At most 30,000 random ones are drawn.
+    probabilities
+        The result of :func:`flatscvi.tl.fate_probabilities`. Its rows are matched to the cells by name.
+    fates
+        The fates to show, among the columns of ``probabilities``. By default the 8 commonest, by mean probability.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    ax
+        The axes to draw on, one for each fate. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each fate.
+
+    Examples
+    --------
+    >>> probabilities = tl.fate_probabilities(flow, "cell_type")
+    >>> axes = pl.fates(adata, probabilities)
+    >>> [ax.get_title() for ax in axes]
+    ['Becomes A', 'Becomes B']
+    """
     view, table = View(adata, basis, latent_key), _per_cell(adata, probabilities)
     commonest = table.columns[table.mean().rank(ascending=False, method="first") <= 8]
     shown = list(commonest if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)))

@@ -23,11 +23,31 @@ def sankey(
     min_share: float = 0.005,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot :func:`flatscvi.tl.cluster_flows`: a column of clusters per time point, joined by bands.
+    """Plot how cells move between clusters: a column of clusters per time point, joined by bands.
 
     A band's width is the share of the earlier cells that take it at its left end, and the share of the later cells at
-    its right, so a band that widens has outgrown the others. ``adata`` and ``color`` give the clusters' colours, and
-    bands under ``min_share`` are left out.
+    its right, so a band that widens has outgrown the others.
+
+    Parameters
+    ----------
+    tables
+        The result of :func:`flatscvi.tl.cluster_flows`.
+    adata, color
+        The cells and their ``obs`` column of clusters, to give the clusters the order and colours that they have in
+        :func:`embedding`.
+    min_share
+        Leave out bands whose share is under this at both ends.
+    ax
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> tables = tl.cluster_flows(flow, "cell_type")
+    >>> ax = pl.sankey(tables, adata, color="cell_type")
     """
     ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 4.6)), list(tables.values())
     sizes = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]

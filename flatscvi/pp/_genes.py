@@ -20,9 +20,20 @@ MIN_SHARE_OF_CELLS = 0.001
 
 
 def variable_genes(counts: sparse.csr_matrix, n_top_genes: int) -> np.ndarray:
-    """Return the positions of the most variable genes, by scanpy's default method on log-normalised counts.
+    """Find the most variable genes, by scanpy's default method on log-normalised counts.
 
-    Genes seen in under 3 cells, or under 0.1% of them, are not considered. With few genes, all are returned.
+    Genes seen in under 3 cells, or under 0.1% of them, are not considered. For an AnnData, use :func:`select_genes`.
+
+    Parameters
+    ----------
+    counts
+        Raw counts, cells × genes, as a sparse CSR matrix.
+    n_top_genes
+        How many genes to choose. If the matrix has no more than this, all are returned, however rarely seen.
+
+    Returns
+    -------
+    The genes' positions in increasing order: fewer than ``n_top_genes`` if too few are seen often enough.
     """
     import scanpy as sc
 
@@ -54,10 +65,32 @@ def cut_to_variable_genes(
 
 
 def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = None, seed: int | None = 0) -> AnnData:
-    """Return a copy with the raw counts of the most variable genes in ``X``. The data may be backed.
+    """Return a copy of the data with the raw counts of only its most variable genes.
 
-    Genes are ranked on at most 20,000 random cells. A cell with no counts in the chosen genes is dropped, with a
-    message. ``obs``, ``var``, ``obsm`` and ``uns`` are kept; layers and graphs are not.
+    Genes are ranked by :func:`variable_genes`, on at most 20,000 random cells. A cell with no counts in the chosen
+    genes is dropped, with a message.
+
+    Parameters
+    ----------
+    adata
+        Raw counts, which are not changed. The data may be backed.
+    n_top_genes
+        Keep at most this many genes.
+    layer
+        The layer with the counts, if they are not in ``X``.
+    seed
+        Seed of the choice of cells on which genes are ranked.
+
+    Returns
+    -------
+    A new AnnData in memory, with sparse counts in ``X`` and the genes in their original order. ``obs``, ``var``,
+    ``obsm`` and ``uns`` (but for scvi-tools' own entries) are kept; layers, graphs, ``varm`` and ``raw`` are not.
+
+    Examples
+    --------
+    >>> selected = pp.select_genes(adata, n_top_genes=20, layer="counts")
+    >>> adata.n_vars, selected.n_vars
+    (40, 20)
     """
     check_counts(adata, layer)
     matrix, everyone = count_matrix(adata, layer), np.arange(adata.n_obs)

@@ -54,7 +54,11 @@ def growth_prior(
     layer
         The layer with the counts, if they are not in ``X``.
     key_added
-        The column to write.
+        The ``obs`` column to write.
+
+    Returns
+    -------
+    Nothing. It writes each cell's expected log growth to ``obs[key_added]``, by default ``obs["growth_prior"]``.
     """
     labelled = None if time_key is None or time_unit else TimeAxis.from_column(obs_column(adata, time_key)).unit
     unit = time_unit or labelled
