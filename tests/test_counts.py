@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from flatscvi import datasets
 from flatscvi._counts import check_counts, read_rows
 
 REAL = [
@@ -13,6 +14,7 @@ REAL = [
     "mef_schiebinger2019_tiny",
     "pancreas_bastidas2019_e15_notime",
 ]
+SIMULATED = {"simulated_shallow": 400, "simulated_deep": 100_000}  # a cell's median total count
 
 
 def scaled(x, total):
@@ -30,10 +32,15 @@ NOT_COUNTS = {
 }
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.fixture(params=[*SIMULATED, *REAL])
+def matrix(request):
+    if request.param in SIMULATED:
+        return datasets.simulate(600, 500, depth=SIMULATED[request.param]).X
+    return ad.read_h5ad(request.getfixturevalue("data_dir") / f"{request.param}.h5ad").X
+
+
 @pytest.mark.parametrize("step", [1, 3])
-def test_real_counts_are_told_from_normalised_ones(data_dir, name, step):
-    matrix = ad.read_h5ad(data_dir / f"{name}.h5ad").X
+def test_counts_are_told_from_normalised_ones(matrix, step):
     x = matrix[:: 1 + matrix.shape[0] // 300].toarray()
     rng = np.random.default_rng(0)
 
