@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from pathlib import Path
 import anndata as ad
 import numpy as np
 import psutil
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))  # the simulations that the tests bound
 
 FILES = {
     "semrau": "mesc_ra_semrau2017.h5ad",
@@ -76,7 +79,7 @@ def standard_folds(name: str) -> tuple[ad.AnnData, list[float]]:
 
 def cached_vae(name: str, adata: ad.AnnData):
     """Return a default FlatSCVI of the data, trained once and then kept in the cache, and store its embedding."""
-    from known_truth import fit_vae
+    from fitting import fit_vae
 
     from flatscvi import FlatSCVI
 

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import torch
 from common import cached, data_path, quiet
-from known_truth import as_cells, fit_flow
+from fitting import as_cells, fit_flow
 from peers import torchcfm_training
 
 from flatscvi import metrics

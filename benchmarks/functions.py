@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from common import measured, quiet
-from known_truth import fit_flow
+from fitting import fit_flow
 
 from flatscvi import FlatSCVI, datasets, metrics, pl, pp, tl
 from flatscvi._io import write_h5ad

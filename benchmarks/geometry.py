@@ -4,7 +4,7 @@ import sys
 
 import pandas as pd
 from common import cached, load, quiet, split
-from known_truth import fit_vae
+from fitting import fit_vae
 from stock import CASES, stock
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from common import cached_vae, load, quiet
-from known_truth import fit_flow
+from fitting import fit_flow
 
 from flatscvi import tl
 

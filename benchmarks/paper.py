@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scvi
 from common import FILES, quiet, split, standard_folds
-from known_truth import fit_flow, fit_vae
+from fitting import fit_flow, fit_vae
 
 from flatscvi import metrics, pl, pp, tl
 from flatscvi.baselines import GeodesicAE
@@ -89,7 +89,7 @@ class Experiments:
     def figure_3(self) -> pd.DataFrame:
         """Push the first time point through all others, and follow the top drivers in real and simulated cells."""
         (vae, flow), key = self.models("flat", 10), self.args.cluster_key
-        times, real = np.unique(flow.cells.time), vae.adata
+        times, real = np.unique(flow.experiment.cells.time), vae.adata
         simulated = ad.concat([tl.predict(flow, vae, t, start_time=times[0]) for t in times])
         tl.transfer_labels(flow, simulated, key)
         fates = (self.args.terminal or self.final_clusters())[:2]
@@ -134,7 +134,7 @@ class Experiments:
                 flow = self.models(name, d)[1]
                 for similarity in ("cosine", "pearson"):
                     row[f"{similarity} {d}"] = metrics.velocity_consistency(
-                        flow.cells.z, flow.get_velocity(), 30, similarity
+                        flow.experiment.cells.z, flow.get_velocity(), 30, similarity
                     )
         table = pd.DataFrame(rows).T
         curves = table.filter(like="cosine").set_axis([10, 20, 30], axis=1).T
@@ -152,7 +152,9 @@ class Experiments:
     def final_clusters(self) -> list[str]:
         """Return the clusters that hold at least 5% of the last time point, largest first."""
         flow = self.models("flat", 10)[1]
-        shares = flow.adata.obs[self.args.cluster_key][flow.cells.time == flow.cells.time.max()].value_counts(True)
+        shares = flow.adata.obs[self.args.cluster_key][
+            flow.experiment.cells.time == flow.experiment.cells.time.max()
+        ].value_counts(True)
         return list(shares.index[shares >= 0.05])
 
 

@@ -26,7 +26,7 @@ def on_disk(n_cells: int, n_genes: int, n_times: int):
 
 
 def backed_job(path: str) -> None:
-    from known_truth import fit_flow, fit_vae
+    from fitting import fit_flow, fit_vae
 
     from flatscvi import tl
 

@@ -10,9 +10,10 @@ import scvi
 import torch
 from common import load, quiet, split
 from embryoid_body import load as load_embryoid_body
-from known_truth import as_cells, fit_flow, many_times
+from fitting import as_cells, fit_flow
 from lightning.pytorch import Callback
 from peers import torchcfm_training, use_autodiff_penalty
+from truths import many_times
 
 from flatscvi import FlatSCVI, datasets, metrics
 

@@ -1,6 +1,5 @@
 """Checks of users' arguments, each with an error that names the cause and the cure."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -91,24 +90,4 @@ def fits_in_memory(shape: Sequence[int], bytes_each: int, way_out: str) -> None:
         raise ValueError(
             f"A result of {size} values needs {needed / 1e9:,.0f} GB of memory, and this machine has "
             f"{total / 1e9:,.0f} GB. {way_out}"
-        )
-
-
-def unconfounded(batches: Any, times: np.ndarray, name: str) -> None:
-    """Refuse batches that each belong to one time point, and warn if no batch spans some interval."""
-    spans = pd.Series(times).groupby(pd.factorize(np.asarray(batches))[0]).agg(["min", "max"])
-    if len(spans) < 2:
-        return
-    if (spans["min"] == spans["max"]).all():
-        raise ValueError(
-            f"Each of the {len(spans)} batches in {name} belongs to one time point, so batch correction would erase "
-            "the development being studied. Set the data up without that key, or override with "
-            "`allow_confounded_batches=True`."
-        )
-    unbridged = [t for t in np.unique(times)[:-1] if not ((spans["min"] <= t) & (spans["max"] > t)).any()]
-    if unbridged:
-        warnings.warn(
-            f"No batch in {name} spans the interval after time {some(unbridged)}, so batch correction may erase "
-            "the change over it.",
-            stacklevel=3,
         )

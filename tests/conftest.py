@@ -4,8 +4,8 @@ from pathlib import Path
 import matplotlib
 import pytest
 import scvi
+from fitting import fit_flow, fit_vae
 from hypothesis import settings
-from known_truth import fit_flow, fit_vae
 
 from flatscvi import datasets
 

@@ -4,9 +4,10 @@ from pathlib import Path
 import flatscvi
 
 LAYERS = [
-    ["_keys", "_checks", "_counts", "_time", "_io"],
-    ["geometry", "transport", "pp", "datasets"],
-    ["metrics", "_scvi"],
+    ["_keys", "_checks", "_counts", "_io", "_labels", "_neighbours", "_settings"],
+    ["experiment", "likelihoods", "geometry", "transport", "pp", "datasets"],
+    ["coupling", "_scvi", "metrics"],
+    ["lineage", "training"],
     ["vae", "flow", "baselines"],
     ["evaluation"],
     ["tl", "pl"],
@@ -36,3 +37,16 @@ def test_modules_import_only_from_lower_layers():
 def test_solvers_and_private_names_each_have_one_importer():
     assert {owner for owner, name in imports() if name[0] in ("ot", "torchdyn")} == {"transport"}
     assert {o for o, name in imports() if name[0] == "scvi" and any(part[0] == "_" for part in name)} == {"_scvi"}
+
+
+def test_questions_see_the_models_only_through_protocols():
+    models = {(owner, name[1]) for owner, name in imports() if name[0] == "flatscvi" and LEVEL[name[1]] == LEVEL["vae"]}
+    assert {owner for owner, _ in models if owner not in ("vae", "flow", "baselines")} == {
+        "evaluation",
+        "cli",
+        "__init__",
+    }
+    for folder in ("tl", "pl", "report", "evaluation"):
+        for path in (ROOT / folder).glob("*.py"):
+            tree = ast.parse(path.read_text(encoding="utf-8"))
+            assert "module" not in {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}, path

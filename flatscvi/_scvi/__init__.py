@@ -1,23 +1,26 @@
-"""What the models need from scvi-tools. No other package imports its private names."""
+"""Shims for scvi-tools. No other package imports its private names."""
 
-from flatscvi._scvi._decoding import DecodingModel
-from flatscvi._scvi._fields import ColumnField, Manager, ReadOnlyManager, TimeField
-from flatscvi._scvi._loader import CellLoader, SparseBatch
-from flatscvi._scvi._model import Model, quietly, release
-from flatscvi._scvi._plan import CellPlan, Plan, fixed_seed
+from flatscvi._scvi._fields import ColumnField, CountsField, Manager, ReadOnlyManager, TimeField, check_genes
+from flatscvi._scvi._private import (
+    ResumableTrainer,
+    choose_devices,
+    minified_type,
+    quietly,
+    release,
+    saved_attributes,
+)
 
 __all__ = [
-    "CellLoader",
-    "CellPlan",
     "ColumnField",
-    "DecodingModel",
+    "CountsField",
     "Manager",
-    "Model",
-    "Plan",
     "ReadOnlyManager",
-    "SparseBatch",
+    "ResumableTrainer",
     "TimeField",
-    "fixed_seed",
+    "check_genes",
+    "choose_devices",
+    "minified_type",
     "quietly",
     "release",
+    "saved_attributes",
 ]

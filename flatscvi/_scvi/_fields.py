@@ -9,13 +9,13 @@ from anndata import AnnData
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager, AnnTorchDataset
 from scvi.data._constants import _MANAGER_UUID_KEY
-from scvi.data._utils import _get_adata_minify_type
 from scvi.data.fields import LayerField, NumericalObsField
 from torch.utils.data import Dataset, Subset
 
 from flatscvi._checks import some
 from flatscvi._counts import by_rows, check_counts
-from flatscvi._time import TimeAxis
+from flatscvi._scvi._private import minified_type
+from flatscvi.experiment import TimeAxis
 
 
 def check_genes(adata: AnnData, expected: np.ndarray) -> None:
@@ -40,7 +40,7 @@ class CountsField(LayerField):
         super().__init__(REGISTRY_KEYS.X_KEY, layer, is_count_data=False, correct_data_format=False)
 
     def validate_field(self, adata: AnnData) -> None:
-        if _get_adata_minify_type(adata) is None:
+        if minified_type(adata) is None:
             check_counts(adata, self.attr_key)
 
     def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:

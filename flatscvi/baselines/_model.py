@@ -8,12 +8,12 @@ from anndata import AnnData
 from scvi import REGISTRY_KEYS
 
 from flatscvi._checks import whole
-from flatscvi._scvi import CellLoader, DecodingModel
 from flatscvi.baselines._module import GeodesicAEModule
 from flatscvi.baselines._trainingplan import GeodesicTrainingPlan
+from flatscvi.training import CellLoader, CountModel
 
 
-class GeodesicAE(DecodingModel):
+class GeodesicAE(CountModel):
     """The geodesic autoencoder of Huguet et al. (2022): latent distances match diffusion distances.
 
     It is set up, trained, decoded and saved like :class:`~flatscvi.FlatSCVI`. It models log-normalised counts without
@@ -53,7 +53,19 @@ class GeodesicAE(DecodingModel):
     def get_latent_representation(
         self, adata: AnnData | None = None, indices: Any = None, batch_size: int = 1024
     ) -> np.ndarray:
-        """Return the cells' codes, cells × d."""
+        """Encode cells.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells. By default all of the model's data.
+        batch_size
+            Cells encoded at a time.
+
+        Returns
+        -------
+        The codes, cells × d.
+        """
         self._require_trained()
         loader = self._make_data_loader(self._validate_anndata(adata), indices, batch_size)
         codes = [self.module.encode(batch[REGISTRY_KEYS.X_KEY].to(self.device), {}) for batch in loader]

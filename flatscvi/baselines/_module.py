@@ -5,6 +5,8 @@ from scvi import REGISTRY_KEYS
 from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 
+from flatscvi.likelihoods import Poisson
+
 
 def diffusion_distances(x: Tensor, n_neighbours: int = 5, n_scales: int = 5, alpha: float = 0.49) -> Tensor:
     """Return the diffusion geodesic distance (Eq. 35 and 36) of every pair of rows, in the order of ``torch.pdist``.
@@ -26,6 +28,8 @@ def diffusion_distances(x: Tensor, n_neighbours: int = 5, n_scales: int = 5, alp
 
 class GeodesicAEModule(BaseModuleClass):
     """A deterministic autoencoder of log-normalised counts."""
+
+    encode_covariates = False
 
     def __init__(self, n_genes: int, n_hidden: int, n_latent: int) -> None:
         super().__init__()
@@ -61,5 +65,6 @@ class GeodesicAEModule(BaseModuleClass):
         expression = self.decoder(z).clamp(1e-8, 30).expm1()
         return expression / expression.sum(dim=1, keepdim=True)
 
-    def theta(self, covariates: dict) -> None:
-        """Return no dispersion: the model has no noise, so counts are sampled as Poisson."""
+    def likelihood(self, covariates: dict) -> Poisson:
+        """Return the noise of sequencing alone, since the model has none of its own."""
+        return Poisson()

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
 from flatscvi.baselines._module import GeodesicAEModule
+from flatscvi.likelihoods import SparseBatch
+from flatscvi.training import CellLoader, CellPlan
 
 
 class GeodesicTrainingPlan(CellPlan):

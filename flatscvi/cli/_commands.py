@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import anndata as ad
-import numpy as np
 import pandas as pd
 import scvi
 from lightning.pytorch.utilities import rank_zero_only
 
 from flatscvi import _keys, datasets, pp, tl
-from flatscvi._checks import obs_column, one_of, unconfounded
+from flatscvi._checks import one_of
 from flatscvi._io import read_data, staged, write_csv, write_h5ad
 from flatscvi._scvi import quietly
-from flatscvi._time import TimeAxis
 from flatscvi.cli._parser import build_parser
-from flatscvi.flow import Cells, Design, LatentFlowModel
+from flatscvi.experiment import Experiment, Keys, clusters, named_batches
+from flatscvi.flow import LatentFlowModel
 from flatscvi.report import Findings, render
 from flatscvi.vae import FlatSCVI
 
@@ -63,22 +62,15 @@ def run(args: Namespace) -> None:
     _run(read_data(args.data), args)
 
 
-def _check_design(adata: ad.AnnData, args: Namespace) -> Design:
-    """Refuse, before any training, what the flow or the questions would refuse after it."""
-    keys = _flow_keys(args)
-    axis = TimeAxis.from_column(obs_column(adata, args.time_key), keys["time_map"])
-    cells = Cells.read(adata, keys, axis, np.empty((adata.n_obs, 0)))
-    if args.batch_key and not args.allow_confounded_batches:
-        unconfounded(obs_column(adata, args.batch_key), cells.time, f"obs[{args.batch_key!r}]")
-    if args.cluster_key:
-        obs_column(adata, args.cluster_key)
-    return Design(cells)
-
-
 def _run(source: ad.AnnData, args: Namespace) -> None:
     with quietly():
         scvi.settings.seed = args.seed
-    reference = _named(args.reference, _check_design(source, args).courses, "--reference")
+    experiment = Experiment.read(source, Keys.among(_flow_keys(args)))
+    if not args.allow_confounded_batches:
+        experiment.check_batches(named_batches(source, [args.batch_key]))
+    if args.cluster_key:
+        clusters(experiment, source, args.cluster_key)
+    reference = _named(args.reference, experiment.courses, "--reference")
     settings, checkpoints = _settings(args), args.out / UNFINISHED
     results = None
     if args.holdout:
@@ -89,7 +81,7 @@ def _run(source: ad.AnnData, args: Namespace) -> None:
     adata, layer = source, args.layer
     adata.obsm.pop(_keys.SCVI_COVARIATES, None)  # of some earlier model
     if adata.n_vars > args.n_top_genes:
-        adata, layer = pp.select_genes(adata, args.n_top_genes, layer, args.seed), None
+        adata, layer = pp.select_genes(adata, args.n_top_genes, layer=layer, seed=args.seed), None
         _say(f"Kept the {adata.n_vars:,} most variable of {source.n_vars:,} genes.")
     FlatSCVI.setup_anndata(adata, layer=layer, batch_key=args.batch_key)
     vae = FlatSCVI(adata, **settings["vae"])
@@ -105,7 +97,7 @@ def _run(source: ad.AnnData, args: Namespace) -> None:
     _write_run(flow, vae, reference, results, args)
 
 
-def _train(model: Any, args: Namespace, checkpoints: Path, **kwargs: Any) -> None:
+def _train(model: FlatSCVI | LatentFlowModel, args: Namespace, checkpoints: Path, **kwargs: Any) -> None:
     try:
         model.train(accelerator=args.accelerator, devices=args.devices, checkpoint_dir=checkpoints, **kwargs)
     except KeyboardInterrupt:
@@ -118,8 +110,8 @@ def _train(model: Any, args: Namespace, checkpoints: Path, **kwargs: Any) -> Non
 @rank_zero_only
 def _write_run(flow: LatentFlowModel, vae: FlatSCVI, reference: Any, results: Any, args: Namespace) -> None:
     findings, adata = Findings.collect(flow, vae, args.cluster_key, reference, results), flow.adata
-    adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.cells.time, findings.velocity
-    if flow.unbalanced or args.growth_key:
+    adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.experiment.cells.time, findings.velocity
+    if flow.dynamics.grows:
         adata.obs[_keys.GROWTH_RATE] = flow.get_growth_rate()
     if findings.fates is not None:
         adata.obsm[_keys.FATES] = findings.fates.rename(columns=lambda fate: str(fate).replace("/", "|"))  # HDF5 paths
@@ -151,12 +143,14 @@ def predict(args: Namespace) -> None:
     """Predict cells from a saved run."""
     adata = read_data(args.run / "results.h5ad")
     with quietly():
-        vae = FlatSCVI.load(args.run / "vae", adata, args.accelerator)
-        flow = LatentFlowModel.load(args.run / "flow", adata, args.accelerator)
+        vae = FlatSCVI.load(args.run / "vae", adata, accelerator=args.accelerator)
+        flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
     condition = _named(args.condition, flow.conditions, "--condition")
-    group = _named(args.group, set(flow.cells.group) - {None}, "--group")
-    times = dict.fromkeys(map(flow.axis.resolve, args.time))
-    parts = [tl.predict(flow, vae, t, args.n_cells, condition, group=group, seed=args.seed) for t in times]
+    group = _named(args.group, set(flow.experiment.cells.group) - {None}, "--group")
+    times = dict.fromkeys(map(flow.experiment.axis.resolve, args.time))
+    parts = [
+        tl.predict(flow, vae, t, n_cells=args.n_cells, condition=condition, group=group, seed=args.seed) for t in times
+    ]
     predicted = ad.concat(parts)
     if args.cluster_key:
         tl.transfer_labels(flow, predicted, args.cluster_key)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from flatscvi.flow import Cells, Design
+from flatscvi.experiment import Experiment
 from flatscvi.pp._genes import cut_to_variable_genes
 
 MIN_CELLS = 12  # in a population that is scored: coverage looks at 10 neighbours
@@ -28,32 +28,32 @@ class Target:
     fraction: float  # of the way from the earlier time point to the later
 
 
+@dataclass(frozen=True)
+class Study:
+    """What all folds share: the data, and how the models are set up and trained."""
+
+    matrix: Any
+    obs: pd.DataFrame  # the columns that the models need, with each cell's time as a number
+    experiment: Experiment
+    n_top_genes: int
+    strict: bool  # whether the left-out cells are hidden from the choice of genes and the representation too
+    vae_keys: dict
+    flow_keys: dict
+    train_kwargs: dict
+
+
 class Fold:
-    """The counts and annotations with which one time is predicted.
+    """The counts and annotations with which one time is predicted."""
 
-    Parameters
-    ----------
-    matrix, obs, cells
-        The counts, the columns that the models need, and their reading.
-    time
-        The time to leave out.
-    n_top_genes
-        Genes to keep.
-    strict
-        Whether the left-out cells are hidden from the choice of genes and the representation too.
-    """
-
-    def __init__(
-        self, matrix: Any, obs: pd.DataFrame, cells: Cells, time: float, n_top_genes: int, strict: bool
-    ) -> None:
-        self.time, self.strict = time, strict
-        seen = np.flatnonzero((cells.time != time) | (not strict))
-        self.counts, keep, _ = cut_to_variable_genes(matrix, cells.index, seen, n_top_genes, seed=0)
-        self.cells = cells.subset(keep)
-        self.obs = obs[keep].set_axis(np.flatnonzero(keep).astype(str))
-        self.training = np.flatnonzero(self.cells.time != time)
-        self.seen = self.training if strict else np.arange(keep.sum())
-        self.targets = targets(self.cells, time)
+    def __init__(self, study: Study, time: float) -> None:
+        self.study, self.time, self.strict = study, time, study.strict
+        cells = study.experiment.cells
+        seen = np.flatnonzero((cells.time != time) | (not self.strict))
+        self.counts, keep, _ = cut_to_variable_genes(study.matrix, cells.index, seen, study.n_top_genes, seed=0)
+        self.obs = study.obs[keep].set_axis(np.flatnonzero(keep).astype(str))
+        self.training = np.flatnonzero(cells.time[keep] != time)
+        self.seen = self.training if self.strict else np.arange(keep.sum())
+        self.targets = targets(study.experiment.subset(keep), time)
 
     def as_anndata(self, rows: np.ndarray) -> AnnData:
         """Return cells as an AnnData that has no trace of the others, not even in its categories."""
@@ -63,12 +63,12 @@ class Fold:
         return AnnData(self.counts[rows], obs=obs)
 
 
-def targets(cells: Cells, time: float) -> list[Target]:
+def targets(experiment: Experiment, time: float) -> list[Target]:
     """Return each arm and group that has enough cells at ``time`` and at the time points on both sides."""
-    training = np.flatnonzero(cells.time != time)
-    design, found = Design(cells.subset(training)), []
-    for condition, course in Design(cells).courses.items():
-        if time not in course.times[1:-1] or condition not in design.courses:
+    cells, found = experiment.cells, []
+    trained = experiment.subset(cells.time != time)
+    for condition, course in experiment.courses.items():
+        if time not in course.times[1:-1] or condition not in trained.courses:
             continue
         k = course.knot(time)
         start, end = course.times[k - 1], course.times[k + 1]
@@ -78,7 +78,8 @@ def targets(cells: Cells, time: float) -> list[Target]:
             if min(len(earlier), len(held), len(later)) >= MIN_CELLS:
                 name = " / ".join(str(label) for label in (condition, group) if label is not None) or "all"
                 rest = np.concatenate(of_group[:k] + of_group[k + 1 :])
+                rows = {"held": held, "earlier": earlier, "later": later, "training": rest}
                 found.append(
-                    Target(name, condition, group, held, earlier, later, rest, start, (time - start) / (end - start))
+                    Target(name, condition, group, **rows, start=start, fraction=(time - start) / (end - start))
                 )
     return found

@@ -11,14 +11,13 @@ from anndata import AnnData
 from tqdm.auto import tqdm
 
 from flatscvi import _keys
-from flatscvi._checks import obs_column, one_of, some, unconfounded, whole
+from flatscvi._checks import obs_column, one_of, some, whole
 from flatscvi._counts import check_counts, count_matrix
 from flatscvi._scvi import quietly
-from flatscvi._time import TimeAxis
-from flatscvi.evaluation._folds import MIN_CELLS, targets
+from flatscvi.evaluation._folds import MIN_CELLS, Study, targets
 from flatscvi.evaluation._methods import read_methods
 from flatscvi.evaluation._runner import NOISE_FLOOR, Run, Runner, with_cache
-from flatscvi.flow import Cells
+from flatscvi.experiment import Experiment, Keys, named_batches
 
 COLUMNS = ["time", "group", "method", "seed", "space", "metric", "value"]
 
@@ -97,42 +96,53 @@ def holdout(
     :func:`~flatscvi.tl.summarize_holdout`. The headline is ``"energy"`` in the space ``"genes"``; lower is better. The
     method ``"noise_floor"`` scores one half of the real cells against the other. After Ctrl-C, the finished rows are
     in the exception's ``results``.
+
+    Examples
+    --------
+    >>> results = tl.holdout(adata, "day", times=[5], methods=["previous", "mixture"], progress=False)
+    >>> summary = tl.summarize_holdout(results)
     """
     one_of("protocol", protocol, ["strict", "paper"])
     settings = {NOISE_FLOOR: None} | read_methods(methods)
     seeds = [whole("seeds", seed, 0) for seed in (range(seeds) if isinstance(seeds, int) else seeds)]
-    vae_keys = {"batch_key": batch_key, "labels_key": labels_key}
-    covariates = {
+    vae_keys: dict[str, Any] = {
+        "batch_key": batch_key,
+        "labels_key": labels_key,
         "categorical_covariate_keys": categorical_covariate_keys,
         "continuous_covariate_keys": continuous_covariate_keys,
     }
-    flow_keys = {
+    flow_keys: dict[str, Any] = {
         "condition_key": condition_key,
         "couple_within": couple_within,
         "sample_key": sample_key,
         "growth_key": growth_key,
     }
-
-    axis = TimeAxis.from_column(obs_column(adata, time_key), time_map)
-    cells = Cells.read(adata, {"time_key": time_key} | flow_keys, axis, np.empty((adata.n_obs, 0)))
-    used = [*vae_keys.values(), *flow_keys.values(), *(key for keys in covariates.values() for key in keys or [])]
-    obs = pd.DataFrame({key: obs_column(adata, key).array for key in used if key} | {_keys.TIME: cells.time})
-    left_out = _left_out(cells, axis, times)
+    experiment = Experiment.read(adata, Keys(time_key, time_map=time_map, **flow_keys))
+    batches = [batch_key, *(categorical_covariate_keys or [])]
+    used = [*batches, labels_key, *(continuous_covariate_keys or []), *experiment.keys.columns]
+    obs = pd.DataFrame({key: obs_column(adata, key).array for key in used if key} | {_keys.TIME: experiment.cells.time})
+    left_out = _left_out(experiment, times)
     if max_folds is not None and len(left_out) > whole("max_folds", max_folds):
         left_out = [part[len(part) // 2].item() for part in np.array_split(left_out, max_folds)]
-    for key in [] if allow_confounded_batches else filter(None, [batch_key, *(categorical_covariate_keys or [])]):
-        for kept in (cells.time != time for time in left_out):
-            unconfounded(obs[key][kept], cells.time[kept], f"obs[{key!r}]")
+    if not allow_confounded_batches:
+        for time in left_out:
+            experiment.check_batches(named_batches(adata, batches), without=time)
     check_counts(adata, layer)
-    matrix = count_matrix(adata, layer)
 
+    study = Study(
+        matrix=count_matrix(adata, layer),
+        obs=obs,
+        experiment=experiment,
+        n_top_genes=n_top_genes,
+        strict=protocol == "strict",
+        vae_keys=vae_keys,
+        flow_keys=flow_keys,
+        train_kwargs={"enable_progress_bar": False} | (train_kwargs or {}),
+    )
     jobs = _jobs(left_out, seeds, settings, shard)
-    train_kwargs = {"enable_progress_bar": False} | (train_kwargs or {})
-    keys = (vae_keys | covariates, flow_keys, train_kwargs)
-    run: Run = Runner(matrix, obs, cells, n_top_genes, protocol == "strict", keys).run
+    run: Run = Runner(study).run
     if cache_dir is not None:
-        training = {key: value for key, value in train_kwargs.items() if key not in ("accelerator", "devices")}
-        run = with_cache(run, cache_dir, matrix, obs, [protocol, n_top_genes, *keys[:2], training])
+        run = with_cache(run, cache_dir, study)
     rows: list[list] = []
     try:
         for time, seed, name in (bar := tqdm(jobs, disable=not progress, unit="job")):
@@ -145,10 +155,10 @@ def holdout(
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _left_out(cells: Cells, axis: TimeAxis, times: Sequence[Any] | None) -> list[float]:
-    observed = np.unique(cells.time).tolist()
+def _left_out(experiment: Experiment, times: Sequence[Any] | None) -> list[float]:
+    axis, observed = experiment.axis, experiment.times.tolist()
     asked = observed[1:-1] if times is None else [axis.resolve(t) for t in np.atleast_1d(np.asarray(times, object))]
-    usable = [t for t in dict.fromkeys(asked) if t in observed[1:-1] and targets(cells, t)]
+    usable = [t for t in dict.fromkeys(asked) if t in observed[1:-1] and targets(experiment, t)]
     if not usable or (times is not None and len(usable) < len(set(asked))):
         raise ValueError(
             f"Cannot leave out {some([t for t in asked if t not in usable]) or 'any time'}: that needs an observed "

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import scvi
@@ -15,7 +14,9 @@ from flatscvi.baselines import GeodesicAE
 from flatscvi.evaluation._baselines import BASELINES
 from flatscvi.evaluation._folds import Fold, Target
 from flatscvi.evaluation._scorer import N_CELLS, Prediction
+from flatscvi.experiment import Decoder
 from flatscvi.flow import LatentFlowModel
+from flatscvi.lineage import Flow
 from flatscvi.vae import FlatSCVI
 
 _MODELS: dict[str, dict] = {
@@ -60,23 +61,19 @@ class Trainer:
     ``trained`` keeps the representations. Under the paper's protocol they see every cell, so folds can share it too.
     """
 
-    def __init__(
-        self, fold: Fold, seed: int, trained: dict, vae_keys: dict, flow_keys: dict, train_kwargs: dict
-    ) -> None:
-        self.fold, self.seed = fold, seed
-        self._vae_keys, self._flow_keys, self._train_kwargs = vae_keys, flow_keys, train_kwargs
-        self._representations: dict[str, tuple[Any, np.ndarray]] = trained
+    def __init__(self, fold: Fold, seed: int, trained: dict[str, tuple[Decoder, np.ndarray]]) -> None:
+        self.fold, self.seed, self._representations = fold, seed, trained
 
-    def representation(self, settings: dict) -> tuple[Any, np.ndarray]:
+    def representation(self, settings: dict) -> tuple[Decoder, np.ndarray]:
         """Return the trained model, and its embedding of all the fold's cells."""
         key = repr([self.seed] + [settings.get(name) for name in ("model", "vae", "vae_train")])
         if key not in self._representations:
             fold, is_flat = self.fold, settings.get("model", "flat") == "flat"
             cls, adata = FlatSCVI if is_flat else GeodesicAE, fold.as_anndata(fold.seen)
             with _seeded(self.seed):
-                cls.setup_anndata(adata, **self._vae_keys if is_flat else {})
+                cls.setup_anndata(adata, **fold.study.vae_keys if is_flat else {})
                 model = cls(adata, **settings.get("vae", {}))
-                model.train(**self._train_kwargs | settings.get("vae_train", {}))
+                model.train(**fold.study.train_kwargs | settings.get("vae_train", {}))
             release(model)
             embedding = model.encode(fold.counts)  # left-out cells may be of batches that the model doesn't know
             embedding[fold.seen] = model.get_latent_representation()
@@ -88,19 +85,34 @@ class Trainer:
         fold, (model, embedding) = self.fold, self.representation(settings)
         adata = AnnData(obs=fold.obs.iloc[fold.training].copy(), obsm={_keys.LATENT: embedding[fold.training]})
         with _seeded(self.seed):
-            LatentFlowModel.setup_anndata(adata, _keys.TIME, **self._flow_keys)
+            LatentFlowModel.setup_anndata(adata, _keys.TIME, **fold.study.flow_keys)
             flow = LatentFlowModel(adata, **settings.get("flow", {}))
-            flow.train(**self._train_kwargs | settings.get("flow_train", {}))
+            flow.train(**fold.study.train_kwargs | settings.get("flow_train", {}))
         release(flow)
         return {target.name: self._predict(model, embedding, flow, target) for target in fold.targets}
 
-    def _predict(self, model: Any, embedding: np.ndarray, flow: LatentFlowModel, target: Target) -> Prediction:
+    def _predict(self, model: Decoder, embedding: np.ndarray, flow: Flow, target: Target) -> Prediction:
         fold = self.fold
         start = None if fold.strict else target.start
-        z, sources = flow.sample(fold.time, N_CELLS, target.condition, target.group, start, self.seed, True)
+        z, sources = flow.sample(
+            fold.time,
+            n_cells=N_CELLS,
+            condition=target.condition,
+            group=target.group,
+            start_time=start,
+            seed=self.seed,
+            return_sources=True,
+        )
         like = np.searchsorted(fold.seen, fold.training[sources])  # real cells come in batches, so predicted ones do
 
         def counts(depth: float, rng: np.random.Generator) -> np.ndarray:
-            return model.decode(z.astype(np.float32), depth, None, True, rng, covariates_of=like, posterior_spread=True)
+            return model.decode(
+                z.astype(np.float32),
+                library_size=depth,
+                sample_counts=True,
+                seed=rng,
+                covariates_of=like,
+                posterior_spread=True,
+            )
 
-        return Prediction(counts, z, embedding)
+        return Prediction(counts, latent=z, embedding=embedding)

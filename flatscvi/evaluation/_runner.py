@@ -14,20 +14,21 @@ import pandas as pd
 from flatscvi._counts import chunks
 from flatscvi._io import staged
 from flatscvi.evaluation._baselines import BASELINES
-from flatscvi.evaluation._folds import Fold
+from flatscvi.evaluation._folds import Fold, Study
 from flatscvi.evaluation._methods import Trainer
 from flatscvi.evaluation._scorer import Scorer
-from flatscvi.flow import Cells
 
 NOISE_FLOOR = "noise_floor"
 
 Run = Callable[[float, int, str, dict | None], list[list]]  # (time, seed, method, its settings) → rows of the table
 
 
-def with_cache(run: Run, folder: str | os.PathLike, matrix: Any, obs: pd.DataFrame, context: Any) -> Run:
-    """Keep each job's rows in ``folder``. They are reused for the same data, ``context`` and release of flatscvi."""
-    blocks = [joblib.hash((block.data, block.indices, block.indptr)) for _, block in chunks(matrix)]
-    common = joblib.hash((blocks, pd.util.hash_pandas_object(obs).to_numpy(), context, version("flatscvi")))
+def with_cache(run: Run, folder: str | os.PathLike, study: Study) -> Run:
+    """Keep each job's rows in ``folder``. They are reused for the same study and release of flatscvi, on any device."""
+    blocks = [joblib.hash((block.data, block.indices, block.indptr)) for _, block in chunks(study.matrix)]
+    training = {key: value for key, value in study.train_kwargs.items() if key not in ("accelerator", "devices")}
+    options = [study.strict, study.n_top_genes, study.vae_keys, study.flow_keys, training]
+    common = joblib.hash((blocks, pd.util.hash_pandas_object(study.obs).to_numpy(), options, version("flatscvi")))
 
     def cached(*job: Any) -> list[list]:
         path = Path(folder, f"{joblib.hash([common, *job])}.json")
@@ -43,20 +44,18 @@ def with_cache(run: Run, folder: str | os.PathLike, matrix: Any, obs: pd.DataFra
 class Runner:
     """Runs jobs, keeping the fold, scorers and representations while consecutive jobs share them."""
 
-    def __init__(
-        self, matrix: Any, obs: pd.DataFrame, cells: Cells, n_top_genes: int, strict: bool, keys: tuple
-    ) -> None:
-        self._data, self._options, self._keys = (matrix, obs, cells), (n_top_genes, strict), keys
+    def __init__(self, study: Study) -> None:
+        self._study = study
         self._current: tuple = (None, None)
         self._trained: dict = {}
 
     def run(self, time: float, seed: int, name: str, settings: dict | None) -> list[list]:
         """Return the rows of one method's scores."""
         if time != self._current[0]:
-            self._fold = Fold(*self._data, time, *self._options)
+            self._fold = Fold(self._study, time)
         fold = self._fold
         if (time, seed) != self._current:
-            self._trainer = Trainer(fold, seed, {} if fold.strict else self._trained, *self._keys)
+            self._trainer = Trainer(fold, seed, trained={} if fold.strict else self._trained)
             self._scorers = [Scorer(fold, target, seed) for target in fold.targets]
         self._current = (time, seed)
 

@@ -36,6 +36,15 @@ def summarize_holdout(results: pd.DataFrame) -> HoldoutSummary:
 
     Only folds that every method finished are used. One method beats another if its mean is lower by 5% and by twice
     the standard error of the difference over seeds.
+
+    Parameters
+    ----------
+    results
+        The scores.
+
+    Returns
+    -------
+    The table and the verdict. Printing it shows both.
     """
     energy = results[(results["space"] == "genes") & (results["metric"] == "energy")]
     tables, sentences = {}, []

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import joblib
@@ -11,24 +12,38 @@ from anndata import AnnData
 from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
-from flatscvi._checks import non_negative, obs_column, one_of, unconfounded, whole
-from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, fixed_seed, quietly
-from flatscvi._time import TimeAxis, plain
-from flatscvi.flow._cells import Cells
-from flatscvi.flow._design import Design
-from flatscvi.flow._dynamics import Dynamics
+from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi._labels import plain
+from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, quietly
+from flatscvi._settings import Settings
+from flatscvi.coupling import BlockTransport
+from flatscvi.experiment import (
+    Cells,
+    Course,
+    Dynamics,
+    Experiment,
+    Keys,
+    check_embedding,
+    read_points,
+    registered_batches,
+)
+from flatscvi.flow._dynamics import NetworkDynamics
 from flatscvi.flow._module import FlowModule
-from flatscvi.flow._pairs import solve_pairs
-from flatscvi.flow._queries import QueryMixin
+from flatscvi.flow._pairs import draw_pairs
+from flatscvi.flow._population import population, source_shares
 from flatscvi.flow._trainingplan import FlowTrainingPlan, default_batch_size, default_epochs
+from flatscvi.lineage import Lineage
+from flatscvi.training import Model, fixed_seed
 
 logger = logging.getLogger(_keys.LOGGER)
 
 LONG_COURSE = 12  # intervals in a row
 
 
-class LatentFlowModel(QueryMixin):
+class LatentFlowModel(Model):
     """How cells move through a latent space, learned from snapshots by optimal-transport flow matching.
+
+    A time is a number in the data's unit, or a label. ``condition`` names an arm, and is needed if there are several.
 
     Parameters
     ----------
@@ -53,7 +68,7 @@ class LatentFlowModel(QueryMixin):
     --------
     >>> LatentFlowModel.setup_anndata(adata, time_key="day")
     >>> flow = LatentFlowModel(adata)
-    >>> flow.train()
+    >>> flow.train(enable_progress_bar=False)
     >>> adata.obsm["velocity_flatscvi"] = flow.get_velocity()
     """
 
@@ -73,32 +88,45 @@ class LatentFlowModel(QueryMixin):
         one_of("unbalanced", unbalanced, [True, False])
         if non_negative("growth_penalty", growth_penalty) < 0.01:
             raise ValueError("`growth_penalty` must be at least 0.01.")
-        self.interpolation, self.unbalanced, self.growth_penalty = interpolation, unbalanced, growth_penalty
+        self._interpolation, self._unbalanced, self._growth_penalty = interpolation, unbalanced, growth_penalty
         self._network = (whole("n_hidden", n_hidden), whole("n_layers", n_layers), non_negative("sigma", sigma))
         self._grows = unbalanced or self.get_setup_arg("growth_key") is not None
         self._model_summary_string = (
-            f"LatentFlowModel with interpolation: {interpolation}, sigma: {sigma}, unbalanced: {self.unbalanced}, "
+            f"LatentFlowModel with interpolation: {interpolation}, sigma: {sigma}, unbalanced: {unbalanced}, "
             f"n_hidden: {n_hidden}, n_layers: {n_layers}."
         )
         self.init_params_ = self._get_init_params(locals())
-        self.axis = TimeField.saved_axis(self.registry_)
-        self._lineages = {}
+        self._keys, self._axis = Keys.among(self.registry_["setup_args"]), TimeField.saved_axis(self.registry_)
+        self._settings = Settings()
+        self._lineages: dict[tuple, Lineage] = {}
         if registry is None:  # a loaded model gets its cells from the file
-            self.cells_ = vars(Cells.read(adata, self.registry_["setup_args"], self.axis))
+            self.cells_ = vars(Cells.read(adata, self._keys, self._axis))
+
+    # scvi-tools saves the attributes whose names end in an underscore, and sets them again in this order on loading.
+    def _get_user_attributes(self) -> list[tuple[str, Any]]:
+        return [*super()._get_user_attributes(), ("cells_", self.cells_), ("settings_", self.settings_)]
 
     @property
     def cells_(self) -> dict[str, np.ndarray]:
-        """The training cells as plain arrays, which is how they are saved. Setting them builds the networks."""
-        return vars(self.dynamics.cells)
+        """The training cells as plain arrays. Setting them builds the networks."""
+        return vars(self._experiment.cells)
 
     @cells_.setter
     def cells_(self, arrays: dict[str, Any]) -> None:
-        self.dynamics = Dynamics(Cells(**{name: np.asarray(values) for name, values in arrays.items()}))
-        n_latent, n_segments = self.dynamics.cells.z.shape[1], self.dynamics.design.n_segments
-        self.module = self.dynamics.module = FlowModule(n_latent, n_segments, *self._network, self._grows)
+        cells = Cells(**{name: np.asarray(values) for name, values in arrays.items()})
+        self._experiment = Experiment(self._keys, self._axis, cells, self._settings.min_group_cells)
+        self._experiment.scale  # noqa: B018 (refuses an embedding with no spread)
+        self.module = FlowModule(cells.z.shape[1], len(self._experiment.segments), *self._network, grows=self._grows)
 
-    def _get_user_attributes(self) -> list[tuple[str, Any]]:
-        return [*super()._get_user_attributes(), ("cells_", self.cells_)]
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """The constants that this flow's answers depend on."""
+        return asdict(self._settings)
+
+    @settings_.setter
+    def settings_(self, values: dict[str, Any]) -> None:
+        self._settings = Settings(**values)
+        self._experiment = Experiment(self._keys, self._axis, self._experiment.cells, self._settings.min_group_cells)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the data's genes, for scvi-tools' file format. The flow itself uses none."""
@@ -140,17 +168,22 @@ class LatentFlowModel(QueryMixin):
             ``obs`` column of prior log growth per unit of time, as :func:`flatscvi.pp.growth_prior` writes.
         allow_confounded_batches
             Accept data whose embedding was corrected for batches that each belong to one time point.
+        **kwargs
+            Passed by ``load``.
+
+        Notes
+        -----
+        It writes only scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``.
         """
         time_map = None if time_map is None else {plain(label): plain(time) for label, time in time_map.items()}
         setup_method_args = cls._get_setup_method_args(**locals())
         if saved := kwargs.get("source_registry"):  # the model has its own cells: the data only adds their annotations
             axis = TimeField.saved_axis(saved)
         else:
-            axis = TimeAxis.from_column(obs_column(adata, time_key), time_map)
-            cells = Cells.read(adata, setup_method_args["setup_args"], axis)
-            Design(cells)
+            experiment = Experiment.read(adata, Keys.among(setup_method_args["setup_args"]))
             if not allow_confounded_batches:
-                _check_registered_batches(adata, cells.time)
+                experiment.check_batches(registered_batches(adata))
+            axis = experiment.axis
             logger.info(axis.describe())
         columns = {"condition": condition_key, "group": couple_within, "sample": sample_key, "growth": growth_key}
         anndata_fields = [TimeField(time_key, axis), *(ColumnField(*column) for column in columns.items())]
@@ -188,24 +221,293 @@ class LatentFlowModel(QueryMixin):
         **trainer_kwargs
             Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar``.
         """
-        cells, design = self.dynamics.cells, self.dynamics.design
-        batch_size = default_batch_size(design.n_segments) if batch_size is None else whole("batch_size", batch_size)
+        experiment, seed = self._experiment, fixed_seed()
+        n_segments = len(experiment.segments)
+        batch_size = default_batch_size(n_segments) if batch_size is None else whole("batch_size", batch_size)
         # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
         # and fling cells out of the data, so there growth costs more and the field is kept smoother.
-        length = max(1, max(len(course.segments) for course in design.courses.values()) / LONG_COURSE)
-        relaxation = length**2 * self.growth_penalty if self.unbalanced else None
-        pairs = solve_pairs(
-            self.dynamics.standardised(cells.z), cells, design, relaxation, self.interpolation, fixed_seed()
-        )
+        length = max(1, max(len(course.segments) for course in experiment.courses.values()) / LONG_COURSE)
+        relaxation = length**2 * self._growth_penalty if self._unbalanced else None
+        pairs = draw_pairs(experiment, BlockTransport(experiment, relaxation, seed), self._interpolation, seed)
         options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
-        plan = FlowTrainingPlan(self.module, pairs, batch_size, **options)
+        plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **options)
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
-        max_epochs = default_epochs(design.n_segments, batch_size) if max_epochs is None else max_epochs
+        max_epochs = default_epochs(n_segments, batch_size) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
 
+    def _after_training(self) -> None:
+        self._lineages = {}
 
-def _check_registered_batches(adata: AnnData, times: np.ndarray) -> None:
-    if _keys.SCVI_BATCH in adata.obs:
-        unconfounded(adata.obs[_keys.SCVI_BATCH], times, "the `batch_key` that this data was set up with")
-    for key, codes in dict(adata.obsm.get(_keys.SCVI_COVARIATES, {})).items():
-        unconfounded(codes, times, f"the covariate {key!r} that this data was set up with")
+    @property
+    def time_points(self) -> dict[Any, float]:
+        """Each label of the time column → its time, earliest first."""
+        return dict(self._axis.points)
+
+    @property
+    def conditions(self) -> list:
+        """The arms. Empty without a ``condition_key``."""
+        return self._experiment.conditions
+
+    @property
+    def diffusion_unit(self) -> float:
+        """What ``diffusion=1`` means, as variance per latent axis and unit of time.
+
+        It is the variance among the cells of a time point divided by the length of the time course.
+        """
+        return self._experiment.diffusion_unit
+
+    @property
+    def experiment(self) -> Experiment:
+        """The training cells and their design, once it is sure that the data's embedding is still theirs."""
+        self._require_trained()
+        if self.adata is not None and self._keys.latent_key in self.adata.obsm:
+            check_embedding(self._experiment, self.adata)
+        return self._experiment
+
+    @property
+    def dynamics(self) -> Dynamics:
+        """The trained networks, as functions of latent points."""
+        return self._dynamics
+
+    @property
+    def _dynamics(self) -> NetworkDynamics:
+        self._require_trained()
+        return NetworkDynamics(self.module, self._experiment, self._settings)
+
+    def _per_cell(
+        self,
+        function: Callable[[np.ndarray, Course, float], np.ndarray],
+        adata: AnnData | None,
+        indices: Any,
+        *,
+        z: Any,
+        time: Any,
+        condition: Any,
+    ) -> np.ndarray:
+        """Evaluate at cells, each at its own time and in its own arm unless told otherwise, or at bare points."""
+        experiment, cells = self._experiment, self._experiment.cells
+        if z is not None:
+            if adata is not None or indices is not None or time is None:
+                raise ValueError("Give either cells (`adata`, `indices`), or points `z` with their `time`.")
+            z, labels = points(z, cells.z.shape[1]), experiment.course(condition).condition
+        elif (adata is None or adata is self.adata) and self._keys.latent_key not in getattr(self.adata, "obsm", {}):
+            rows = positions(indices, cells.index)
+            z, times, labels = cells.z[rows], cells.time[rows], cells.condition[rows]
+        else:
+            z, times, labels = read_points(experiment, self._require_data(adata), indices)
+        if time is not None:
+            times = self._axis.resolve_each(time, len(z))
+        return experiment.evaluate(function, z, times=times, labels=labels, condition=condition)
+
+    def get_velocity(
+        self,
+        adata: AnnData | None = None,
+        indices: Any = None,
+        *,
+        z: Any = None,
+        time: Any = None,
+        condition: Any = None,
+    ) -> np.ndarray:
+        """Return velocities, in latent units per unit of time.
+
+        A velocity is the displacement along the cell's path over the intervals that touch its time, each widened to
+        at least the typical gap between time points, divided by their length. A pre-treatment cell's is the mean
+        over the arms.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells. By default all of the model's data.
+        z
+            Latent points instead of cells. They need a ``time``.
+        time, condition
+            Use this time (one, or one for each cell) and arm instead of the cells' own.
+
+        Returns
+        -------
+        Cells × d. :func:`flatscvi.pl.velocity` looks for them in ``obsm["velocity_flatscvi"]``.
+        """
+        return self._per_cell(self.dynamics.velocity, adata, indices, z=z, time=time, condition=condition)
+
+    def get_growth_rate(
+        self,
+        adata: AnnData | None = None,
+        indices: Any = None,
+        *,
+        z: Any = None,
+        time: Any = None,
+        condition: Any = None,
+    ) -> np.ndarray:
+        """Return each cell's fitted log growth per unit of time, over the interval that follows it (or the last one).
+
+        Snapshots show only which cells outgrow the others. The overall level comes from the prior; without one, the
+        population's size counts as constant, and rates compare only within an interval.
+
+        Parameters
+        ----------
+        adata, indices, z, time, condition
+            As for :meth:`get_velocity`.
+
+        Returns
+        -------
+        A rate for each cell.
+        """
+        if not self.dynamics.grows:
+            raise ValueError("A balanced flow has no growth. Pass `unbalanced=True`, or set up with a `growth_key`.")
+        return self._per_cell(self.dynamics.growth_rate, adata, indices, z=z, time=time, condition=condition)
+
+    def transport(
+        self,
+        z: Any,
+        start_time: Any,
+        end_time: Any,
+        condition: Any = None,
+        diffusion: float = 0.0,
+        seed: int | None = 0,
+    ) -> np.ndarray:
+        """Return where latent points at ``start_time`` are at ``end_time``, which may be earlier.
+
+        Parameters
+        ----------
+        z
+            Latent points, cells × d.
+        start_time, end_time
+            Any times within the observed range.
+        condition
+            The arm to move in. It need not be the cells' own: that asks what they would have done there.
+        diffusion
+            Noise along the paths, in :attr:`diffusion_unit`. It gives a cell many futures and keeps the population
+            at each time. Snapshots cannot determine it, so it is an assumption.
+        seed
+            Seed of that noise.
+
+        Returns
+        -------
+        The moved points, in the shape of ``z``.
+
+        Examples
+        --------
+        >>> first = adata.obsm["X_flatscvi"][adata.obs["day"] == 0]
+        >>> flow.transport(first, 0, 8).shape == first.shape
+        True
+        """
+        paths = self.get_trajectories(z, [start_time, end_time], condition=condition, diffusion=diffusion, seed=seed)
+        return paths[1].reshape(np.shape(z))
+
+    def get_trajectories(
+        self, z: Any, times: Sequence[Any], condition: Any = None, diffusion: float = 0.0, seed: int | None = 0
+    ) -> np.ndarray:
+        """Follow latent points through several times.
+
+        Parameters
+        ----------
+        z
+            Latent points at ``times[0]``, cells × d.
+        times
+            Any times within the observed range, in the order in which they are visited.
+        condition, diffusion, seed
+            As for :meth:`transport`.
+
+        Returns
+        -------
+        The paths, times × cells × d.
+        """
+        dynamics, course, rng = self.dynamics, self._experiment.course(condition), np.random.default_rng(seed)
+        z = points(z, self._experiment.cells.z.shape[1])
+        if np.ndim(times) != 1 or not len(times):
+            raise ValueError("`times` must be a list of times, the first of which is that of `z`.")
+        stops = [course.check(self._axis.resolve(time)) for time in times]
+        fits_in_memory((len(stops), *z.shape), 8, "Follow fewer cells, or ask for fewer times.")
+        paths = np.empty((len(stops), *z.shape))
+        paths[0] = z
+        for k in range(1, len(stops)):
+            paths[k] = dynamics.move(paths[k - 1], course, stops[k - 1], stops[k], diffusion=diffusion, seed=rng)
+        return paths
+
+    def sample(
+        self,
+        time: Any,
+        n_cells: int | None = None,
+        condition: Any = None,
+        group: Any = None,
+        start_time: Any = None,
+        seed: int | np.random.Generator | None = 0,
+        return_sources: bool = False,
+        relatives_of: Any = None,
+    ) -> Any:
+        """Return the latent population at any time.
+
+        Observed cells are pushed forward from the time point before and backward from the one after, in shares
+        weighted by nearness, and drawn in proportion to their growth on the way.
+
+        Parameters
+        ----------
+        time
+            Any time within the observed range.
+        n_cells
+            By default about as many as the neighbouring time points have.
+        condition, group
+            An arm, and one of the ``couple_within`` groups.
+        start_time
+            Push this time point's cells only.
+        seed
+            Seed of the draw.
+        return_sources
+            Also return the position, among the training cells, of the cell that each comes from.
+        relatives_of
+            Push these training cells only (names, positions or a mask): their descendants or ancestors at ``time``.
+
+        Returns
+        -------
+        Cells × d, and with ``return_sources`` their sources.
+
+        Examples
+        --------
+        >>> flow.sample(3.5, n_cells=100).shape
+        (100, 10)
+        """
+        dynamics, course, cells = self._dynamics, self._experiment.course(condition), self._experiment.cells
+        if group is not None:
+            one_of("group", group, sorted(set(cells.group), key=str), "Groups are those of `couple_within`.")
+        if n_cells is not None:
+            fits_in_memory((whole("n_cells", n_cells), cells.z.shape[1]), 32, "Ask for fewer cells at a time.")
+        start = None if start_time is None else self._axis.resolve(start_time)
+        time, everyone = course.check(self._axis.resolve(time)), np.arange(len(cells.z))
+        chosen = np.isin(everyone, positions(relatives_of, cells.index))
+        shares = source_shares(course, time, start, None if relatives_of is None else chosen)
+        eligible = chosen if group is None else chosen & (cells.group == group)
+        rng = np.random.default_rng(seed)
+        z, sources = population(dynamics, course, time, shares=shares, eligible=eligible, n_cells=n_cells, rng=rng)
+        return (z, sources) if return_sources else z
+
+    def get_lineage(
+        self,
+        condition: Any = None,
+        *,
+        diffusion: float | None = None,
+        seed: int | None = 0,
+        max_landmarks: int | None = None,
+    ) -> Lineage:
+        """Return one arm as a Markov chain over its cells, on which the fate tools of :mod:`flatscvi.tl` are built.
+
+        Parameters
+        ----------
+        condition
+            The arm.
+        diffusion, seed
+            As for :func:`flatscvi.tl.fate_probabilities`.
+        max_landmarks
+            The most cells that stand for a time point.
+
+        Returns
+        -------
+        The chain. It is kept until the flow is trained again, so that a series of questions pays for it once.
+        """
+        dynamics, course = self.dynamics, self._experiment.course(condition)
+        given: dict[str, Any] = {"diffusion": diffusion, "max_landmarks": max_landmarks}
+        settings = replace(self._settings, **{name: value for name, value in given.items() if value is not None})
+        key = (course.condition, settings, seed)
+        if seed is None or key not in self._lineages:
+            self._lineages = {k: kept for k, kept in self._lineages.items() if k[0] != course.condition}
+            self._lineages[key] = Lineage(self._experiment, dynamics, course, settings, seed)
+        return self._lineages[key]

@@ -5,7 +5,6 @@ from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-SCORE_NOISE = 0.1  # a population has no score until it is blurred
 HALO = 1.0  # the noise on one point of each row, so that strays move as the nearest cells do instead of flying off
 HALO_WEIGHT = 0.25  # low, or it would blur the flow where there are cells
 
@@ -46,18 +45,17 @@ class FlowModule(BaseModuleClass):
         self.growth = _Network(n_latent, 1, n_segments, 64, 2) if grows else None
         self.register_buffer("growth_level", torch.zeros(n_segments))  # log of each interval's mean growth
 
-    def score(self, x: Tensor, segment: Tensor | int, s: Tensor) -> Tensor:
-        """Return ∇ log p of the population."""
-        return self.denoiser(x, segment, s) / SCORE_NOISE
-
     def log_growth(self, x: Tensor, segment: Tensor | int) -> Tensor:
         """Return the log of the number of descendants, at an interval's end, of cells at its start."""
         if self.growth is None:
             return x.new_zeros(x.shape[:-1])
         return self.growth(x, segment, x.new_zeros(x.shape[:-2]))[..., 0] + self.growth_level[segment, None]
 
-    def loss(self, segment: Tensor, s: Tensor, position: Tensor, velocity: Tensor) -> dict[str, Tensor]:
-        """Return the flow-matching loss (Eq. 11) and the denoising score loss, for rows of points on paths."""
+    def loss(self, segment: Tensor, s: Tensor, position: Tensor, velocity: Tensor, blur: float) -> dict[str, Tensor]:
+        """Return the flow-matching loss (Eq. 11) and the denoising score loss, for rows of points on paths.
+
+        The denoiser learns ``blur`` × ∇ log p of the population blurred by that much.
+        """
         noise = torch.randn_like(position)
         offset = torch.cat([self.sigma * noise[:, :-1], HALO * noise[:, -1:]], dim=1)
         errors = (self.velocity(position + offset, segment, s) - velocity).square().mean(dim=(0, 2))
@@ -65,7 +63,7 @@ class FlowModule(BaseModuleClass):
         # Each point is blurred by +ε and by −ε, which cancels most of the gradient's noise.
         half = position.shape[1] // 2
         noise = torch.cat([noise[:, :half], -noise[:, :half]], dim=1)
-        blurred = position[:, :half].repeat(1, 2, 1) + SCORE_NOISE * noise
+        blurred = position[:, :half].repeat(1, 2, 1) + blur * noise
         return {"flow_loss": flow, "score_loss": (self.denoiser(blurred, segment, s) + noise).square().mean()}
 
     def growth_loss(self, segment: Tensor, x: Tensor, log_growth: Tensor) -> Tensor:

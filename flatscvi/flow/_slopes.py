@@ -5,22 +5,23 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
 
-from flatscvi.flow._design import Design, Segment
+from flatscvi.experiment import Experiment, Segment, typical_gap
 from flatscvi.transport import secant_slopes, spline_slopes
 
 # Each rule, and how many time points on either side it looks at. A spline knot's influence falls fourfold with each.
-_RULES = {"smooth": (secant_slopes, 1), "spline": (spline_slopes, 6)}
+_RULES = {"smooth": (secant_slopes, 1), "spline": (lambda times: spline_slopes(times, typical_gap(times)), 6)}
 NO_CELL = -1
 
 
-def path_slopes(x: np.ndarray, group: np.ndarray, ends: np.ndarray, design: Design, interpolation: str) -> np.ndarray:
+def path_slopes(x: np.ndarray, ends: np.ndarray, experiment: Experiment, interpolation: str) -> np.ndarray:
     """Return segments × 2 × pairs × 2 × d: the slopes at both ends of the pairs ``ends``, per interval.
 
     A path may turn sharply where the arms part, or they would differ before the treatment. It is straight if its chain
     changes group, since that jump is made only because a group was not sampled.
     """
-    cut, within = design.n_shared - 1, group[ends[..., 0]] == group[ends[..., 1]]
-    stretches = [part for c in design.courses.values() for part in (c.segments[:cut], c.segments[cut:]) if part]
+    cut, group = experiment.n_shared - 1, experiment.cells.group
+    within = group[ends[..., 0]] == group[ends[..., 1]]
+    stretches = [part for c in experiment.courses.values() for part in (c.segments[:cut], c.segments[cut:]) if part]
     return np.stack([slopes for part in stretches for slopes in _along(x, ends, within, part, interpolation)])
 
 

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flatscvi._scvi import Plan
+from flatscvi._settings import Settings
+from flatscvi.coupling import FROM_SOURCE
 from flatscvi.flow._module import FlowModule
-from flatscvi.flow._pairs import FROM_SOURCE, Pairs
+from flatscvi.flow._pairs import Pairs
+from flatscvi.training import Plan
 from flatscvi.transport import hermite
 
 STEPS_PER_EPOCH = 50
@@ -33,8 +35,8 @@ class FlowTrainingPlan(Plan):
 
     Parameters
     ----------
-    module, pairs, batch_size
-        What to train, on which pairs, and how many of them in a step.
+    module, pairs, settings, batch_size
+        What to train, on which pairs, with which saved settings, and how many pairs in a step.
     lr, weight_decay
         AdamW's peak learning rate and decay. On long time courses the model raises the decay, up to 0.3.
     **kwargs
@@ -47,6 +49,7 @@ class FlowTrainingPlan(Plan):
         self,
         module: FlowModule,
         pairs: Pairs,
+        settings: Settings,
         batch_size: int,
         *,
         lr: float = 3e-2,
@@ -55,7 +58,7 @@ class FlowTrainingPlan(Plan):
     ) -> None:
         module.growth_level.copy_(pairs.log_growth.logsumexp(dim=1) - math.log(pairs.log_growth.shape[1]))
         super().__init__(module, lr=lr, weight_decay=weight_decay, **kwargs)
-        self.pairs, self.n_rows = pairs, math.ceil(batch_size / ROW_CELLS)
+        self.pairs, self.settings, self.n_rows = pairs, settings, math.ceil(batch_size / ROW_CELLS)
 
     def parameter_groups(self, parameters: list[Tensor]) -> list[dict]:
         """Let the biases, which alone tell the intervals apart, learn faster and not decay."""
@@ -92,7 +95,7 @@ class FlowTrainingPlan(Plan):
     def terms(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         """Return the networks' losses. They share no weights, so their sum needs no balancing."""
         segment, s, position, velocity, parents, log_growth = batch
-        losses = self.module.loss(segment, s, position, velocity)
+        losses = self.module.loss(segment, s, position, velocity, self.settings.score_noise)
         if self.module.growth is not None:
             losses["growth_loss"] = self.module.growth_loss(segment, parents, log_growth)
         return losses

@@ -54,11 +54,8 @@ def geodesic(
         gain = energy[active] - new_energy
         better = gain > 0
         moved = active[better]
-        curves[moved], energy[moved], direction[moved] = (
-            trial.detach()[better],
-            new_energy[better],
-            new_direction[better],
-        )
+        curves[moved] = trial.detach()[better]
+        energy[moved], direction[moved] = new_energy[better], new_direction[better]
         step[active] *= torch.where(better, 1.2, 0.4)
         active = active[~(gain.abs() <= tolerance * energy[active])]
         if not len(active):

@@ -1,23 +1,15 @@
-"""The pullback of the Fisher metric through a softmax decoder. ``theta=None`` stands for the Poisson likelihood."""
+"""The pullback of the Fisher metric through a softmax decoder."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def fisher_weights(mean: Tensor, theta: Tensor | None) -> Tensor:
-    """Return the Fisher information about log μ: θμ / (θ + μ), or μ for Poisson."""
-    return mean if theta is None else theta * mean / (theta + mean)
-
-
-def isometry(mean: Tensor, theta: Tensor | None) -> Tensor:
-    """Return φ(μ) = 2√θ asinh √(μ/θ), or 2√μ for Poisson, in which Fisher lengths are Euclidean."""
-    root = mean.clamp_min(1e-30).sqrt()
-    return 2 * root if theta is None else 2 * theta.sqrt() * torch.asinh(root / theta.sqrt())
-
-
-def pullback_metric(logits: Tensor, jacobian: Tensor, library_size: Tensor, theta: Tensor | None) -> Tensor:
+def pullback_metric(
+    logits: Tensor, jacobian: Tensor, library_size: Tensor, fisher_weights: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Return Eq. 16 as M = Jᵀ diag(w) J, where J is the Jacobian of log μ and μ = l · softmax(ρ).
 
     Parameters
@@ -28,11 +20,11 @@ def pullback_metric(logits: Tensor, jacobian: Tensor, library_size: Tensor, thet
         ∂ρ/∂z, points × d × genes.
     library_size
         l, a scalar or points × 1.
-    theta
-        Inverse dispersions, genes or points × genes.
+    fisher_weights
+        The likelihood's w as a function of μ.
     """
     proportions = logits.softmax(dim=-1)
-    weights = fisher_weights(library_size * proportions, theta)
+    weights = fisher_weights(library_size * proportions)
     return _CentredGram.apply(jacobian, proportions.unsqueeze(1), weights.unsqueeze(1))
 
 

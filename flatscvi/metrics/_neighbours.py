@@ -5,9 +5,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
-from sklearn.neighbors import NearestNeighbors
 
 from flatscvi._checks import one_of, points, whole
+from flatscvi._neighbours import nearest
 from flatscvi.metrics._distances import MAX_CELLS, subsampled
 
 
@@ -84,10 +84,10 @@ def velocity_consistency(
         raise ValueError(
             f"`z` and `velocity` need the same cells, more than {k}; they have {len(z)} and {len(velocity)}."
         )
-    rows = np.random.default_rng(seed).permutation(len(z))[:max_cells]
+    rows = np.random.default_rng(seed).permutation(len(z))[: whole("max_cells", max_cells, k + 1)]
     z, velocity = z[rows], velocity[rows]
     if similarity == "pearson":
         velocity = velocity - velocity.mean(axis=1, keepdims=True)
     unit = velocity / np.maximum(np.linalg.norm(velocity, axis=1, keepdims=True), np.finfo(float).tiny)
-    neighbours = NearestNeighbors(n_neighbors=k, algorithm="brute").fit(z - z.mean(axis=0)).kneighbors_graph()
-    return float((unit * (neighbours @ unit)).sum(axis=1).mean() / k)
+    neighbours = nearest(z, k)[1]
+    return float(np.mean([(unit * unit[column]).sum(axis=1).mean() for column in neighbours.T]))

@@ -10,7 +10,7 @@ from scipy.special import expit
 from flatscvi import _keys
 from flatscvi._checks import obs_column, one_of, some
 from flatscvi._counts import check_counts, chunks, count_matrix, normalised
-from flatscvi._time import DAYS_IN, TimeAxis
+from flatscvi._labels import DAYS_IN, common_unit, read_time
 
 # Markers of S and G2/M phase, and targets and effectors of the p53 and apoptosis pathways. Symbols are matched in any
 # case, so they serve for human and mouse. These are short lists of textbook genes, not a published signature.
@@ -60,8 +60,10 @@ def growth_prior(
     -------
     Nothing. It writes each cell's expected log growth to ``obs[key_added]``, by default ``obs["growth_prior"]``.
     """
-    labelled = None if time_key is None or time_unit else TimeAxis.from_column(obs_column(adata, time_key)).unit
-    unit = time_unit or labelled
+    unit = time_unit
+    if unit is None and time_key is not None:
+        readings = [read_time(label) for label in obs_column(adata, time_key).dropna().unique()]
+        unit = None if None in readings else common_unit([reading for reading in readings if reading])
     one_of("time_unit", unit, list(DAYS_IN), "Rates are per unit of the time column, and plain numbers don't name one.")
     check_counts(adata, layer)
     sets = [

@@ -8,9 +8,11 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from jinja2 import Environment, PackageLoader
 
 from flatscvi import _keys, pl, tl
+from flatscvi.experiment import locate
 from flatscvi.report._findings import Findings
 
 PACKAGES = ("flatscvi", "scvi-tools", "torch", "lightning", "anndata", "scanpy", "pot", "torchdyn")
@@ -28,17 +30,20 @@ def _image(axes: Any) -> str:
 def render(findings: Findings, settings: dict[str, Any]) -> str:
     """Return the report's HTML. Every label from the data is escaped."""
     flow, vae = findings.flow, findings.vae
-    adata, cells, rng = flow.adata, flow.cells, np.random.default_rng(0)
-    light = type(adata)(
+    experiment, rng = flow.experiment, np.random.default_rng(0)
+    adata, cells = locate(experiment, flow.adata)[0], experiment.cells
+    light = AnnData(
         obs=adata.obs.copy(), obsm={_keys.LATENT: cells.z, _keys.VELOCITY: findings.velocity}, uns=adata.uns
     )
     light.obs["time"], light.obs_names = cells.time, np.arange(adata.n_obs).astype(str)
     sample = np.sort(rng.permutation(adata.n_obs)[:GEOMETRY_CELLS])
-    ends, course = cells.z[rng.choice(adata.n_obs, (2, 8))], flow.dynamics.design.course(findings.reference)
+    ends, course = cells.z[rng.choice(adata.n_obs, (2, 8))], experiment.course(findings.reference)
     widest = max(course.segments, key=lambda segment: segment.gap)
     starts = cells.z[rng.permutation(course.populations[0])[:60]]
     steps = np.interp(np.linspace(0, len(course.segments), 40), range(len(course.times)), course.times)
-    prediction = tl.predict(flow, vae, float(f"{widest.start + widest.gap / 2:.6g}"), 500, findings.reference)
+    prediction = tl.predict(
+        flow, vae, float(f"{widest.start + widest.gap / 2:.6g}"), n_cells=500, condition=findings.reference
+    )
 
     plots = {
         "vae": pl.history(vae.history),
@@ -46,20 +51,22 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         "geometry": pl.geometry(light[sample], vae.get_geometry(indices=sample).set_axis(light.obs_names[sample])),
         "geodesics": pl.geodesics(light, vae.get_geodesic(*ends)),
         "velocity": pl.velocity(light, "time"),
-        "paths": pl.paths(light, flow.get_trajectories(starts, steps, findings.reference), findings.cluster_key),
+        "paths": pl.paths(
+            light, flow.get_trajectories(starts, steps, condition=findings.reference), findings.cluster_key
+        ),
         "predicted": pl.predicted(light, prediction, "time"),
     }
     images = {name: _image(axes) for name, axes in plots.items()} | _fate_images(findings, light)
     if findings.holdout is not None:
         images["holdout"] = _image(pl.holdout(findings.holdout))
     drivers = findings.drivers
-    labels = pd.Series(adata.obs[flow.get_setup_arg("time_key")].astype(str).to_numpy())
+    labels = pd.Series(adata.obs[experiment.keys.time_key].astype(str).to_numpy())
     environment = Environment(loader=PackageLoader("flatscvi.report", ""), autoescape=True)
     return environment.get_template("report.html.jinja").render(
         shape=adata.shape,
-        unit=flow.axis.unit,
+        unit=experiment.axis.unit,
         times=[(t, ", ".join(group.unique()), len(group)) for t, group in labels.groupby(cells.time)],
-        arms=flow.conditions,
+        arms=experiment.conditions,
         reference=findings.reference,
         flatness=vae.get_flatness_summary(n_pairs=100),
         images=images,
@@ -73,26 +80,26 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     )
 
 
-def _fate_images(findings: Findings, light: Any) -> dict[str, str]:
+def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     flow, vae, key, arm = findings.flow, findings.vae, findings.cluster_key, findings.reference
     if key is None or findings.fates is None or findings.drivers is None:
         return {}
     common = findings.fates.mean().nlargest(MAX_FATES).index
     drivers = findings.drivers[findings.drivers["fate"].isin(common)]
     reached = tl.fate_probabilities(flow, key, condition=arm)[common]
-    first = (
-        flow.cells.time[np.sort(np.concatenate(flow.dynamics.design.course(arm).populations))] == flow.cells.time.min()
-    )
+    first = flow.experiment.cells.time[flow.experiment.course(arm).rows] == flow.experiment.times[0]
     shown = list(common[reached[first].any()][:4])
     genes = list(dict.fromkeys(drivers.loc[(drivers["rank"] == 1) & drivers["fate"].isin(shown), "gene"]))
     images = {
         "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
-        "sankey": _image(pl.sankey(tl.cluster_flows(flow, key, arm), light, key)),
+        "sankey": _image(pl.sankey(tl.cluster_flows(flow, key, condition=arm), light, key)),
         "drivers": _image(pl.drivers(drivers)),
     }
     if shown:
-        trends = {fate: tl.gene_trends(flow, vae, genes, key, fate, 25, arm, n_cells=200) for fate in shown}
-        observed = {fate: tl.observed_trends(flow, vae, genes, key, fate, arm) for fate in shown}
+        trends = {
+            fate: tl.gene_trends(flow, vae, genes, key, fate, times=25, condition=arm, n_cells=200) for fate in shown
+        }
+        observed = {fate: tl.observed_trends(flow, vae, genes, key, fate, condition=arm) for fate in shown}
         images["trends"] = _image(pl.gene_trends(trends, observed, light, key))
     if findings.comparison is not None:
         images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))

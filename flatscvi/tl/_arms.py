@@ -1,5 +1,6 @@
 """What a treatment changed. Cells of one sample are not independent, so intervals are over samples."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import pandas as pd
 from scipy import stats
 
 from flatscvi._checks import one_of, positions
-from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
+from flatscvi.experiment import Decoder
+from flatscvi.lineage import Flow
 from flatscvi.tl._fates import fates_at, final_clusters, one_hot
-from flatscvi.tl._genes import lineage_labels, mean_counts
-from flatscvi.tl._join import Join, clusters
+from flatscvi.tl._genes import lineage_labels
+from flatscvi.tl._models import clusters, joined
 
 MIN_SAMPLES = 3
 
@@ -19,25 +21,27 @@ MIN_SAMPLES = 3
 def difference_of_means(treated: pd.DataFrame, reference: pd.DataFrame, level: float = 0.95) -> pd.DataFrame:
     """Compare two frames of samples × features: by a paired t interval if they have the same samples, else Welch's."""
     n, m = len(treated), len(reference)
-    difference, half, note = treated.mean() - reference.mean(), np.nan, ""
+    low, high, note = np.nan, np.nan, ""
     if min(n, m) < MIN_SAMPLES:
         note = f"too few samples for an interval: {n} and {m}, and each arm needs {MIN_SAMPLES}"
-    elif set(treated.index) == set(reference.index):
-        half, note = stats.t.ppf((1 + level) / 2, n - 1) * (treated - reference).sem(), "paired by sample"
     else:
-        a, b = treated.var() / n, reference.var() / m
-        freedom = ((a + b) ** 2 / (a**2 / (n - 1) + b**2 / (m - 1))).fillna(1)
-        half = stats.t.ppf((1 + level) / 2, freedom) * np.sqrt(a + b)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of features that never vary
+            if set(treated.index) == set(reference.index):
+                test, note = stats.ttest_rel(treated, reference.loc[treated.index]), "paired by sample"
+            else:
+                test = stats.ttest_ind(treated, reference, equal_var=False)
+            low, high = test.confidence_interval(level)
+    difference = treated.mean() - reference.mean()
     columns = {"mean": treated.mean(), "reference_mean": reference.mean(), "difference": difference}
-    interval = {"low": difference - half, "high": difference + half}
+    interval = {"low": low, "high": high}
     return pd.DataFrame(columns | interval | {"n_samples": n, "n_reference_samples": m, "note": note})
 
 
 def _compare(
-    flow: LatentFlowModel, reference: Any, level: float, features: pd.Index, summarise: Callable[[np.ndarray, int], Any]
+    flow: Flow, reference: Any, level: float, features: pd.Index, summarise: Callable[[np.ndarray, int], Any]
 ) -> pd.DataFrame:
     """Compare ``summarise(a sample's cells, the reference's time point)`` between each arm and the reference."""
-    cells, courses = flow.cells, flow.dynamics.design.courses
+    cells, courses = flow.experiment.cells, flow.experiment.courses
     if not 0 < level < 1:
         raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
 
@@ -60,18 +64,18 @@ def _compare(
     return pd.concat(tables, names=["condition", "time"]).reset_index()
 
 
-def _check_arms(flow: LatentFlowModel, reference: Any) -> None:
-    if len(flow.conditions) < 2:
+def _check_arms(flow: Flow, reference: Any) -> None:
+    if len(flow.experiment.conditions) < 2:
         raise ValueError("Comparing arms needs at least two. Give `condition_key` to `LatentFlowModel.setup_anndata`.")
-    one_of("reference", reference, flow.conditions)
+    one_of("reference", reference, flow.experiment.conditions)
 
 
 def compare_fates(
-    flow: LatentFlowModel,
+    flow: Flow,
     cluster_key: str,
     reference: Any,
     level: float = 0.95,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
     """Compare each arm's fates with those of the ``reference`` arm, at every time that both were sampled.
@@ -80,6 +84,17 @@ def compare_fates(
     the reference arm's flow, which shows when the arms' states begin to lean differently. Each arm's own fates would
     only repeat its final composition in every sample, and give intervals that are far too narrow.
 
+    Parameters
+    ----------
+    flow, cluster_key
+        The trained flow, and the ``obs`` column of clusters.
+    reference
+        The arm that the others are compared with.
+    level
+        Confidence level of the intervals.
+    diffusion, seed
+        As for :func:`fate_probabilities`.
+
     Returns
     -------
     A row per ``condition``, ``time`` and ``fate``: the ``mean`` and ``reference_mean`` over samples (``sample_key``),
@@ -87,8 +102,12 @@ def compare_fates(
     samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
     """
     _check_arms(flow, reference)
-    labels, lineage, z = clusters(flow, cluster_key), flow.get_lineage(reference, diffusion, seed), flow.cells.z
-    at_end = labels[flow.cells.time == lineage.course.times[-1]].remove_unused_categories().categories
+    labels, lineage, z = (
+        clusters(flow, cluster_key),
+        flow.get_lineage(reference, diffusion=diffusion, seed=seed),
+        flow.experiment.cells.z,
+    )
+    at_end = labels[flow.experiment.cells.time == lineage.course.times[-1]].remove_unused_categories().categories
     columns = pd.Index(list(dict.fromkeys([*final_clusters(flow, labels), *at_end])), name="fate")
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray:
@@ -100,33 +119,44 @@ def compare_fates(
 
 
 def compare_trends(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     reference: Any,
     gene_list: Sequence[str] | None = None,
     cluster_key: str | None = None,
     fate: Any = None,
     level: float = 0.95,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
     """Compare each arm's expression with that of the ``reference`` arm, at every time that both were sampled.
 
     A sample's summary is its mean observed count at the reference library size. With ``cluster_key`` and ``fate``,
-    cells are weighted by that fate's probability under the reference arm's flow. The result is laid out as that of
-    :func:`compare_fates`, with a row per ``gene``. Intervals are not corrected for the number of genes.
+    cells are weighted by that fate's probability under the reference arm's flow.
+
+    Parameters
+    ----------
+    flow, vae, gene_list, cluster_key, fate
+        As for :func:`gene_trends`.
+    reference, level, diffusion, seed
+        As for :func:`compare_fates`.
+
+    Returns
+    -------
+    A frame like that of :func:`compare_fates`, with a row per ``gene``. Intervals are not corrected for the number of
+    genes.
     """
     _check_arms(flow, reference)
-    join = Join(flow, vae)
+    join = joined(flow, vae)
     genes = positions(gene_list, join.genes, "genes")
-    labels = lineage_labels(flow, flow.dynamics.design.course(reference), cluster_key, fate)
+    labels = lineage_labels(flow, flow.experiment.course(reference), cluster_key, fate)
     if labels is not None:
-        lineage, columns = flow.get_lineage(reference, diffusion, seed), final_clusters(flow, labels)
+        lineage, columns = flow.get_lineage(reference, diffusion=diffusion, seed=seed), final_clusters(flow, labels)
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = np.ones(len(rows))
         if labels is not None:
             weights = fates_at(lineage, labels, columns, join.cells.z[rows], k)[:, columns.get_loc(fate)]
-        return mean_counts(join, rows, weights, genes) if weights.any() else None
+        return join.mean_counts(rows, weights, genes) if weights.any() else None
 
     return _compare(flow, reference, level, join.genes[genes].rename("gene"), summarise)

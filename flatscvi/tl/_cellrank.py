@@ -7,24 +7,24 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 from flatscvi import _keys
 from flatscvi._checks import one_of, whole
-from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
-from flatscvi.tl._join import annotations
+from flatscvi._neighbours import nearest
+from flatscvi.experiment import locate
+from flatscvi.lineage import Flow
 
 LAST_CELLS_STAY = 0.95  # the chance, at each step, that a cell of the last time point stays where it is
 SCALE_CELLS = 5000  # from which the softmax's scale is estimated
 
 
 def cellrank_kernel(
-    flow: LatentFlowModel,
+    flow: Flow,
     kind: Literal["velocity", "real_time"] = "velocity",
     condition: Any = None,
     n_neighbors: int = 30,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> Any:
     """Return a CellRank kernel with its sparse transition matrix computed. It needs ``flatscvi[cellrank]``.
@@ -56,23 +56,20 @@ def cellrank_kernel(
             "CellRank is optional. Install flatscvi with its `cellrank` extra, on Python 3.12+."
         ) from error
 
-    cells, key = flow.cells, flow.get_setup_arg("latent_key")
-    rows = np.arange(len(cells.z))
-    if condition is not None or kind == "real_time":
-        rows = np.sort(np.concatenate(flow.dynamics.design.course(condition).populations))
-    annotations(flow)
-    adata: AnnData = flow.adata[cells.rows_in(flow.adata.obs_names)[rows]].to_memory(copy=True)
+    cells, key = flow.experiment.cells, str(flow.experiment.keys.latent_key)
+    rows = flow.experiment.course(condition).rows if kind == "real_time" else flow.experiment.rows(condition)
+    held, places = locate(flow.experiment, flow.adata)
+    adata = held[places[rows]].to_memory(copy=True)
     adata.obs_names_make_unique()
     adata.obsm[key], adata.obs[_keys.TIME] = cells.z[rows], pd.Categorical(cells.time[rows])
 
     if kind == "velocity":
         _add_neighbours(adata, key, n_neighbors)
-        arguments = (cells.z[rows], cells.time[rows], cells.condition[rows], condition)
-        adata.obsm[_keys.VELOCITY] = flow.evaluate(flow.dynamics.velocity, *arguments)
+        adata.obsm[_keys.VELOCITY] = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)
         kernel = VelocityKernel(adata, attr="obsm", xkey=key, vkey=_keys.VELOCITY)
         scale = _softmax_scale(adata.obsp["connectivities"], adata.obsm[key], adata.obsm[_keys.VELOCITY])
         return kernel.compute_transition_matrix(similarity="cosine", softmax_scale=scale, show_progress_bar=False)
-    lineage = flow.get_lineage(condition, diffusion, seed, max_landmarks=len(rows))
+    lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed, max_landmarks=len(rows))
     couplings = {
         (s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)
     }
@@ -88,14 +85,11 @@ def cellrank_kernel(
 def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
     """Write what ``scanpy.pp.neighbors(method="gauss")`` does, without its Python loop over every edge."""
     z, n_others = adata.obsm[key], min(n_neighbors, adata.n_obs) - 1  # scanpy counts a cell as its own neighbour
-    distances = (
-        NearestNeighbors(n_neighbors=n_others, algorithm="brute")
-        .fit(z - z.mean(axis=0))
-        .kneighbors_graph(mode="distance")
-    )
-    squared = distances.data.reshape(-1, n_others) ** 2
+    lengths, others = nearest(z, n_others)
+    distances = sparse.csr_matrix((lengths.ravel(), others.ravel(), n_others * np.arange(len(z) + 1)), (len(z), len(z)))
+    squared = lengths**2
     width = np.median(squared, axis=1) + 1e-12 * z.var(axis=0).sum()  # cells may coincide
-    own, other = width[:, None], width[distances.indices].reshape(squared.shape)
+    own, other = width[:, None], width[others]
     weights = np.sqrt(2 * np.sqrt(own * other) / (own + other)) * np.exp(-squared / (own + other))
     graph = sparse.csr_matrix((weights.ravel(), distances.indices, distances.indptr), distances.shape, copy=True)
     adata.obsp["distances"], adata.obsp["connectivities"] = distances, graph.maximum(graph.T)

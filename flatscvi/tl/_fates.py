@@ -6,18 +6,13 @@ import numpy as np
 import pandas as pd
 
 from flatscvi._checks import fits_in_memory, positions
-from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel, Lineage
-from flatscvi.tl._join import clusters
+from flatscvi.lineage import Flow, Lineage, shares
+from flatscvi.tl._models import clusters
 
 
-def shares(totals: np.ndarray) -> np.ndarray:
-    """Scale each row to sum to 1."""
-    return totals / np.maximum(totals.sum(axis=1, keepdims=True), np.finfo(float).tiny)
-
-
-def final_clusters(flow: LatentFlowModel, labels: pd.Categorical) -> pd.Index:
+def final_clusters(flow: Flow, labels: pd.Categorical) -> pd.Index:
     """Return the clusters that some arm has at its last time point."""
-    last = np.concatenate([course.populations[-1] for course in flow.dynamics.design.courses.values()])
+    last = np.concatenate([course.populations[-1] for course in flow.experiment.courses.values()])
     return labels[last].remove_unused_categories().categories
 
 
@@ -26,23 +21,15 @@ def one_hot(labels: pd.Categorical, columns: pd.Index) -> np.ndarray:
     return (columns.get_indexer(labels)[:, None] == np.arange(len(columns))).astype(float)
 
 
-def offspring(lineage: Lineage, labels: pd.Categorical, columns: pd.Index, end: int = -1, start: int = 0) -> dict:
-    """Return, for time points up to ``end``, cells × columns: each cell's descendants at ``end`` in each cluster."""
-    end %= len(lineage.landmarks)
-    own = one_hot(labels[lineage.course.populations[end]], columns)
-    return {k: lineage.members[k] @ totals for k, totals in lineage.pull(own, end, start).items()} | {end: own}
-
-
 def fates_at(lineage: Lineage, labels: pd.Categorical, columns: pd.Index, z: np.ndarray, k: int) -> np.ndarray:
-    """Return the fates of any points at time point ``k``: those of the cells nearest to them."""
-    own = one_hot(labels[lineage.course.populations[-1]], columns)
-    return shares(lineage.near(z, k) @ lineage.pull(own, len(lineage.landmarks) - 1, k)[k])
+    """Return the fates of any points at time point ``k``."""
+    return shares(lineage.offspring_near(z, k, one_hot(labels[lineage.course.populations[-1]], columns)))
 
 
 def fate_probabilities(
-    flow: LatentFlowModel,
+    flow: Flow,
     cluster_key: str,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     condition: Any = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
@@ -66,63 +53,75 @@ def fate_probabilities(
     Returns
     -------
     Cells × clusters, with rows that sum to 1.
+
+    Examples
+    --------
+    >>> adata.obsm["fate_probabilities"] = tl.fate_probabilities(flow, "cell_type")
     """
-    labels, cells = clusters(flow, cluster_key), flow.cells
+    labels, cells = clusters(flow, cluster_key), flow.experiment.cells
     columns = final_clusters(flow, labels)
     fits_in_memory((len(cells.z), len(columns)), 32, "Use coarser clusters.")
     total = np.zeros((len(cells.z), len(columns)))
-    for arm in flow.dynamics.design.courses if condition is None else [condition]:
-        lineage = flow.get_lineage(arm, diffusion, seed)
-        for k, found in offspring(lineage, labels, columns).items():
+    for arm in flow.experiment.courses if condition is None else [condition]:
+        lineage = flow.get_lineage(arm, diffusion=diffusion, seed=seed)
+        for k, found in lineage.offspring(one_hot(labels[lineage.course.populations[-1]], columns)).items():
             total[lineage.course.populations[k]] += shares(found)
     covered = total.any(axis=1)
     return pd.DataFrame(shares(total[covered]), cells.index[covered], pd.Index(list(columns), name=cluster_key))
 
 
 def transition_table(
-    flow: LatentFlowModel,
+    flow: Flow,
     cluster_key: str,
     start_time: Any,
     end_time: Any,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
     """Return what each cluster at ``start_time`` (a row) has become at ``end_time`` (the columns). Rows sum to 1.
 
-    With an earlier ``end_time``, a row says where that cluster came from. The axes' names say which is which. Other
-    arguments are as for :func:`fate_probabilities`.
+    With an earlier ``end_time``, a row says where that cluster came from. The axes' names say which is which.
+
+    Parameters
+    ----------
+    flow, cluster_key
+        The trained flow, and the ``obs`` column of clusters.
+    start_time, end_time
+        Two observed times.
+    condition, diffusion, seed
+        As for :func:`fate_probabilities`.
+
+    Returns
+    -------
+    Clusters at ``start_time`` × clusters at ``end_time``.
+
+    Examples
+    --------
+    >>> tl.transition_table(flow, "cell_type", 0, 8).index.name
+    'from cell_type at time 0'
     """
-    labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion, seed)
+    labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion=diffusion, seed=seed)
     course = lineage.course
-    start, end = (course.knot(flow.axis.resolve(time)) for time in (start_time, end_time))
+    start, end = (course.knot(flow.experiment.axis.resolve(time)) for time in (start_time, end_time))
     rows, columns = (labels[course.populations[k]].remove_unused_categories().categories for k in (start, end))
-    mass = _follow(lineage, {start: one_hot(labels[course.populations[start]], rows)}, end, forward=end >= start)
+    mass = lineage.follow({start: one_hot(labels[course.populations[start]], rows)}, end, forward=end >= start)
     table = shares(mass.T @ one_hot(labels[course.populations[end]], columns))
     words = ("from", "to") if end >= start else ("cells of", "came from")
     names = [f"{word} {cluster_key} at time {course.times[k]:g}" for word, k in zip(words, (start, end), strict=True)]
     return pd.DataFrame(table, pd.Index(list(rows), name=names[0]), pd.Index(list(columns), name=names[1]))
 
 
-def _follow(lineage: Lineage, sources: dict[int, np.ndarray], end: int, forward: bool) -> np.ndarray:
-    """Carry masses (cells × sets, by time point) to the cells of time point ``end``."""
-    mass: Any = 0
-    for k in range(min(sources), end) if forward else range(max(sources), end, -1):
-        mass = mass + (lineage.members[k].T @ sources[k] if k in sources else 0)
-        mass = (lineage.link(k).forward if forward else lineage.link(k - 1).backward).T @ mass
-    return lineage.spread(mass, end) + sources.get(end, 0) if np.ndim(mass) else sources[end]
-
-
 def _relatives(
-    flow: LatentFlowModel, cells: Any, time: Any, condition: Any, diffusion: float, seed: int | None, forward: bool
+    flow: Flow, cells: Any, time: Any, condition: Any, diffusion: float | None, seed: int | None, forward: bool
 ) -> pd.Series:
-    known = flow.cells
+    known = flow.experiment.cells
     chosen = np.isin(np.arange(len(known.z)), positions(cells, known.index))
-    if condition is None and len(arms := set(known.condition[chosen]) & set(flow.conditions)) == 1:
+    if condition is None and len(arms := set(known.condition[chosen]) & set(flow.experiment.conditions)) == 1:
         condition = arms.pop()
-    lineage = flow.get_lineage(condition, diffusion, seed)
+    lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed)
     course = lineage.course
-    end = course.knot(flow.axis.resolve(time))
+    end = course.knot(flow.experiment.axis.resolve(time))
     sources = {k: chosen[rows, None].astype(float) for k, rows in enumerate(course.populations) if chosen[rows].any()}
     sources = {k: mass for k, mass in sources.items() if k == end or (k < end) == forward}
     if not sources:
@@ -130,58 +129,90 @@ def _relatives(
         raise ValueError(
             f"None of these cells is in this arm at or {side} time {course.times[end]:g}. Try `tl.{other}`."
         )
-    mass = _follow(lineage, sources, end, forward)[:, 0]
+    mass = lineage.follow(sources, end, forward)[:, 0]
     name = f"{'descendants' if forward else 'ancestors'} at time {course.times[end]:g}"
     return pd.Series(mass / mass.sum(), known.index[course.populations[end]], name=name)
 
 
 def descendants(
-    flow: LatentFlowModel,
+    flow: Flow,
     cells: Any,
     time: Any,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.Series:
-    """Return how the descendants of ``cells`` (names, positions or a mask) are spread over a time point's cells.
+    """Return how some cells' descendants are spread over a later time point's cells.
 
-    The weights sum to 1. Cells later than ``time`` are ignored. Between the observed times there are no cells to
-    weigh: :func:`predict` with ``relatives_of=cells`` gives them.
-    Other arguments are as for :func:`fate_probabilities`.
+    Parameters
+    ----------
+    flow
+        The trained flow.
+    cells
+        Names, positions or a mask. Those later than ``time`` are ignored.
+    time
+        An observed time. Between them there are no cells to weigh: :func:`predict` with ``relatives_of`` gives some.
+    condition, diffusion, seed
+        As for :func:`fate_probabilities`.
+
+    Returns
+    -------
+    A weight for each cell of that time. They sum to 1.
     """
     return _relatives(flow, cells, time, condition, diffusion, seed, forward=True)
 
 
 def ancestors(
-    flow: LatentFlowModel,
+    flow: Flow,
     cells: Any,
     time: Any,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.Series:
-    """Return how the ancestors of ``cells`` are spread over an earlier time point's cells. See :func:`descendants`."""
+    """Return how some cells' ancestors are spread over an earlier time point's cells.
+
+    Parameters
+    ----------
+    flow, cells, time, condition, diffusion, seed
+        As for :func:`descendants`. Cells earlier than ``time`` are ignored.
+
+    Returns
+    -------
+    A weight for each cell of that time. They sum to 1.
+
+    Examples
+    --------
+    >>> weights = tl.ancestors(flow, adata.obs["cell_type"] == "A", time=2)
+    """
     return _relatives(flow, cells, time, condition, diffusion, seed, forward=False)
 
 
 def cluster_flows(
-    flow: LatentFlowModel,
+    flow: Flow,
     cluster_key: str,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> dict[tuple[float, float], pd.DataFrame]:
     """Return the movement between clusters over every interval, for :func:`flatscvi.pl.sankey`.
 
-    Each interval's frame has a row per pair of clusters, ``from`` and ``to``. ``earlier_share`` is the share of all
-    the earlier cells that make that step, and ``later_share`` that of all the later cells that made it. They differ
-    where cells grow. Arguments are as for :func:`fate_probabilities`.
+    Parameters
+    ----------
+    flow, cluster_key, condition, diffusion, seed
+        As for :func:`fate_probabilities`.
+
+    Returns
+    -------
+    A frame for each interval, with a row per pair of clusters, ``from`` and ``to``. ``earlier_share`` is the share of
+    all the earlier cells that make that step, and ``later_share`` that of all the later cells that made it. They
+    differ where cells grow.
     """
-    labels, course, flows = clusters(flow, cluster_key), flow.dynamics.design.course(condition), {}
+    labels, course, flows = clusters(flow, cluster_key), flow.experiment.course(condition), {}
     for k, segment in enumerate(course.segments):
         ends = (segment.start, segment.end)
         onward, back = (
-            transition_table(flow, cluster_key, *times, condition, diffusion, seed).mul(
+            transition_table(flow, cluster_key, *times, condition=condition, diffusion=diffusion, seed=seed).mul(
                 pd.Series(labels[rows]).value_counts(normalize=True).loc[lambda share: share > 0].to_dict(), axis=0
             )
             for times, rows in zip((ends, ends[::-1]), course.populations[k : k + 2], strict=True)

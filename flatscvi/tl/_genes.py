@@ -9,30 +9,48 @@ from scipy import sparse
 
 from flatscvi._checks import fits_in_memory, one_of, positions, whole
 from flatscvi._counts import normalised
-from flatscvi.flow import DEFAULT_DIFFUSION, Course, LatentFlowModel
-from flatscvi.tl._fates import fate_probabilities, final_clusters, offspring
-from flatscvi.tl._join import Join, clusters
+from flatscvi.experiment import Course, Decoder, SmoothDecoder
+from flatscvi.lineage import Flow
+from flatscvi.tl._fates import fate_probabilities, final_clusters, one_hot
+from flatscvi.tl._models import clusters, joined
 from flatscvi.transport import systematic_sample
 
 
 def gene_velocity(
-    flow: LatentFlowModel, vae: Any, indices: Any = None, gene_list: Sequence[str] | None = None, condition: Any = None
+    flow: Flow, vae: SmoothDecoder, indices: Any = None, gene_list: Sequence[str] | None = None, condition: Any = None
 ) -> pd.DataFrame:
-    """Return cells × genes: the change per unit of time of each mean count, at the reference library size.
+    """Return how fast each gene changes in each cell: its latent velocity, decoded in its own batch.
 
-    It is the cell's latent velocity, passed through the decoder in the cell's own batch. ``indices`` are among the
-    flow's training cells, and ``condition`` puts them all in one arm.
+    Parameters
+    ----------
+    flow, vae
+        The trained flow, and the model that gave its embedding.
+    indices
+        Names, positions or a mask of the flow's cells. By default all.
+    gene_list
+        By default all genes.
+    condition
+        Put all the cells in this arm.
+
+    Returns
+    -------
+    Cells × genes: the change per unit of time of each mean count, at the reference library size.
+
+    Examples
+    --------
+    >>> tl.gene_velocity(flow, vae, gene_list=["gene_0", "gene_1"]).shape
+    (600, 2)
     """
-    join = Join(flow, vae)
+    join = joined(flow, vae)
     cells, rows = join.cells, positions(indices, join.cells.index)
     genes = positions(gene_list, join.genes, "genes")
     fits_in_memory((len(rows), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
-    velocity = flow.evaluate(flow.dynamics.velocity, cells.z[rows], cells.time[rows], cells.condition[rows], condition)
-    change = vae.decode_velocity(cells.z[rows], velocity, genes, join.covariates_of(rows))
+    velocity = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)
+    change = vae.decode_velocity(cells.z[rows], velocity, gene_list=genes, covariates_of=join.covariates_of(rows))
     return pd.DataFrame(change, cells.index[rows], join.genes[genes], copy=False)
 
 
-def lineage_labels(flow: LatentFlowModel, course: Course, cluster_key: str | None, fate: Any) -> pd.Categorical | None:
+def lineage_labels(flow: Flow, course: Course, cluster_key: str | None, fate: Any) -> pd.Categorical | None:
     """Return the cells' clusters, once it is sure that ``fate`` is one of the arm's. None stands for all cells."""
     if (cluster_key is None) != (fate is None):
         raise ValueError("Give both `cluster_key` and `fate` for one lineage, or neither for all cells.")
@@ -44,31 +62,32 @@ def lineage_labels(flow: LatentFlowModel, course: Course, cluster_key: str | Non
 
 
 def _lineage_weights(
-    flow: LatentFlowModel, cluster_key: str | None, fate: Any, condition: Any, diffusion: float, seed: int | None
+    flow: Flow, cluster_key: str | None, fate: Any, condition: Any, diffusion: float | None, seed: int | None
 ) -> tuple[Course, dict[int, np.ndarray]]:
     """Return the arm, and for each time point each cell's number of descendants with the fate (or 1, with none)."""
-    course = flow.dynamics.design.course(condition)
+    course = flow.experiment.course(condition)
     if (labels := lineage_labels(flow, course, cluster_key, fate)) is None:
         return course, {k: np.ones(len(rows)) for k, rows in enumerate(course.populations)}
-    found = offspring(flow.get_lineage(condition, diffusion, seed), labels, pd.Index([fate]))
+    lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed)
+    found = lineage.offspring(one_hot(labels[course.populations[-1]], pd.Index([fate])))
     if not all(weights.any() for weights in found.values()):
         raise ValueError(f"Fate {fate!r} has no ancestors at some time points: its group was not sampled there.")
     return course, {k: weights[:, 0] for k, weights in found.items()}
 
 
 def gene_trends(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     gene_list: Sequence[str] | None = None,
     cluster_key: str | None = None,
     fate: Any = None,
     times: Sequence[Any] | int = 50,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     n_cells: int = 500,
     seed: int | None = 0,
 ) -> pd.DataFrame:
-    """Return times × genes: mean counts, at the reference library size, along a lineage over continuous time.
+    """Return mean counts, at the reference library size, along a lineage over continuous time.
 
     The VAE shrinks noisy cells towards their neighbours, so lineages part a little less than their observed means do.
 
@@ -86,15 +105,23 @@ def gene_trends(
         As for :func:`fate_probabilities`.
     n_cells
         Cells followed from each time point.
+
+    Returns
+    -------
+    Times × genes.
+
+    Examples
+    --------
+    >>> trends = tl.gene_trends(flow, vae, ["gene_0"], "cell_type", "A", times=[0, 4, 8])
     """
-    join, rng = Join(flow, vae), np.random.default_rng(seed)
+    join, rng = joined(flow, vae), np.random.default_rng(seed)
     genes = positions(gene_list, join.genes, "genes")
     course, weights = _lineage_weights(flow, cluster_key, fate, condition, diffusion, seed)
     if isinstance(times, int):
         times = np.union1d(
             np.linspace(course.times[0], course.times[-1], whole("times", times, 2)), course.times
         ).tolist()
-    grid = np.unique([course.check(flow.axis.resolve(time)) for time in times])
+    grid = np.unique([course.check(flow.experiment.axis.resolve(time)) for time in times])
     trends = np.zeros((len(grid), len(genes)))
     for k, start in enumerate(course.times):  # each time point's cells count for less the further they are pushed
         nearness = np.interp(grid, course.times, np.arange(len(course.times)) == k)
@@ -111,38 +138,42 @@ def gene_trends(
     return pd.DataFrame(trends, pd.Index(grid, name="time"), join.genes[genes])
 
 
-def mean_counts(join: Join, rows: np.ndarray, weights: np.ndarray, genes: np.ndarray) -> np.ndarray:
-    """Return the weighted mean of cells' observed counts, each scaled to the reference library size."""
-    depth = join.vae.reference_library_size
-    return sum(weights[part] @ normalised(block, depth) for part, block in join.counts(rows))[genes] / weights.sum()  # type: ignore[index]
-
-
 def observed_trends(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     gene_list: Sequence[str] | None = None,
     cluster_key: str | None = None,
     fate: Any = None,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
-    """Return what :func:`gene_trends` should pass through: the lineage's mean observed counts at each time point."""
-    join = Join(flow, vae)
+    """Return what :func:`gene_trends` should pass through: the lineage's mean observed counts.
+
+    Parameters
+    ----------
+    flow, vae, gene_list, cluster_key, fate, condition, diffusion, seed
+        As for :func:`gene_trends`.
+
+    Returns
+    -------
+    Time points × genes.
+    """
+    join = joined(flow, vae)
     genes = positions(gene_list, join.genes, "genes")
     course, weights = _lineage_weights(flow, cluster_key, fate, condition, diffusion, seed)
-    means = [mean_counts(join, rows, weights[k], genes) for k, rows in enumerate(course.populations)]
+    means = [join.mean_counts(rows, weights[k], genes) for k, rows in enumerate(course.populations)]
     return pd.DataFrame(means, pd.Index(course.times, name="time"), join.genes[genes])
 
 
 def driver_genes(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     cluster_key: str,
     fates: Sequence[Any] | None = None,
     time_window: tuple[Any, Any] | None = None,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
     """Rank genes by how well their observed expression foretells each fate.
@@ -164,30 +195,28 @@ def driver_genes(
     Returns
     -------
     A row per ``fate`` and ``gene``, with its ``correlation`` and its ``rank`` from 1, best first.
+
+    Examples
+    --------
+    >>> best = tl.driver_genes(flow, vae, "cell_type").query("rank <= 5")
     """
-    join, design = Join(flow, vae), flow.dynamics.design
+    join = joined(flow, vae)
     cells, known = join.cells, list(final_clusters(flow, clusters(flow, cluster_key)))
     fates = known if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)).tolist()
     for fate in fates:
         one_of("fates", fate, known, "A fate is a cluster of the last time point.")
-    rows = (
-        np.arange(len(cells.z)) if condition is None else np.sort(np.concatenate(design.course(condition).populations))
-    )
-    low, high = (-np.inf, np.inf) if time_window is None else sorted(map(flow.axis.resolve, time_window))
+    rows = flow.experiment.rows(condition)
+    low, high = (-np.inf, np.inf) if time_window is None else sorted(map(flow.experiment.axis.resolve, time_window))
     inside = (cells.time[rows] >= low) & (cells.time[rows] <= high)
     if not inside.any():
-        raise ValueError(f"No cells were observed from time {low:g} to {high:g}. {flow.axis.describe()}")
-    rows, chance = (
-        rows[inside],
-        fate_probabilities(flow, cluster_key, diffusion, condition, seed)[fates].to_numpy()[inside],
-    )
+        raise ValueError(f"No cells were observed from time {low:g} to {high:g}. {flow.experiment.axis.describe()}")
+    probabilities = fate_probabilities(flow, cluster_key, diffusion=diffusion, condition=condition, seed=seed)
+    rows, chance = rows[inside], probabilities[fates].to_numpy()[inside]
 
     strata = pd.DataFrame({name: getattr(cells, name)[rows] for name in ("time", "condition", "group")})
     stratum = strata.groupby(list(strata), dropna=False, sort=False).ngroup().to_numpy()
-    member, sizes = (
-        sparse.csc_matrix((np.ones(len(rows)), (stratum, np.arange(len(rows))))),
-        np.bincount(stratum)[:, None],
-    )
+    member = sparse.csc_matrix((np.ones(len(rows)), (stratum, np.arange(len(rows)))))
+    sizes = np.bincount(stratum)[:, None]
     chance = chance - (member @ chance / sizes)[stratum]
     products, sums, squares = (np.zeros((n, len(join.genes))) for n in (len(fates), len(sizes), 1))
     for part, block in join.counts(rows):

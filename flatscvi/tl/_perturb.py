@@ -8,22 +8,23 @@ import pandas as pd
 
 from flatscvi._checks import positions
 from flatscvi._counts import normalised, row_sums
-from flatscvi.flow import DEFAULT_DIFFUSION, LatentFlowModel
+from flatscvi.experiment import Course, Decoder
+from flatscvi.lineage import Flow
 from flatscvi.tl._fates import fates_at, final_clusters
-from flatscvi.tl._join import Join, clusters
+from flatscvi.tl._models import clusters, joined
 
 HIGH_PERCENTILE = 99
 
 
 def perturb(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     cluster_key: str,
     knock_out: Sequence[str] | str | None = None,
     overexpress: Sequence[str] | str | None = None,
     indices: Any = None,
     condition: Any = None,
-    diffusion: float = DEFAULT_DIFFUSION,
+    diffusion: float | None = None,
     seed: int | None = 0,
 ) -> pd.DataFrame:
     """Change genes' counts, encode the cells again, and return the shift in their fate probabilities.
@@ -48,7 +49,7 @@ def perturb(
     -------
     Cells × fates: the probability after the change less that before. Average it over the cells of interest.
     """
-    join, labels = Join(flow, vae), clusters(flow, cluster_key)
+    join, labels = joined(flow, vae), clusters(flow, cluster_key)
     cells, columns = join.cells, final_clusters(flow, labels)
     off, on = (np.empty(0, int) if g is None else positions(g, join.genes, "genes") for g in (knock_out, overexpress))
     if not len(off) + len(on) or np.isin(off, on).any():
@@ -62,13 +63,15 @@ def perturb(
         changed, like = block.toarray(), join.covariates_of(rows[part])
         changed[:, off] = 0
         changed[:, on] = np.maximum(changed[:, on], np.maximum(1, np.round(high * row_sums(block)[:, None])))
-        before.append(vae.encode(block, like))
-        after.append(vae.encode(changed, like))
+        before.append(vae.encode(block, covariates_of=like))
+        after.append(vae.encode(changed, covariates_of=like))
 
-    def fates(z: np.ndarray, course: Any, time: float) -> np.ndarray:
-        return fates_at(flow.get_lineage(course.condition, diffusion, seed), labels, columns, z, course.knot(time))
+    def fates(z: np.ndarray, course: Course, time: float) -> np.ndarray:
+        return fates_at(
+            flow.get_lineage(course.condition, diffusion=diffusion, seed=seed), labels, columns, z, course.knot(time)
+        )
 
     old, new = (
-        flow.evaluate(fates, np.vstack(z), cells.time[rows], cells.condition[rows], condition) for z in (before, after)
+        flow.experiment.evaluate_cells(fates, rows, z=np.vstack(z), condition=condition) for z in (before, after)
     )
     return pd.DataFrame(new - old, cells.index[rows], pd.Index(list(columns), name=cluster_key))

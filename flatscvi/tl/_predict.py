@@ -1,5 +1,6 @@
 """Cells for times that were never sequenced."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from flatscvi import _keys
 from flatscvi._checks import fits_in_memory, obs_column, points, whole
-from flatscvi.flow import LatentFlowModel
-from flatscvi.tl._join import Join, clusters
+from flatscvi.experiment import Decoder
+from flatscvi.lineage import Flow
+from flatscvi.tl._models import clusters, joined
 
 
 def predict(
-    flow: LatentFlowModel,
-    vae: Any,
+    flow: Flow,
+    vae: Decoder,
     time: Any,
     n_cells: int | None = None,
     condition: Any = None,
@@ -45,43 +47,67 @@ def predict(
     The latent in ``obsm`` under the flow's ``latent_key``; its decoded means in ``layers["mean"]``; counts in ``X``,
     drawn with the posterior's spread around the latent as well as the likelihood's noise; and
     in ``obs`` the ``time``, the ``source_cell`` and its ``source_time``, and any arm and group.
+
+    Examples
+    --------
+    >>> tl.predict(flow, vae, time=3.5, n_cells=200).shape
+    (200, 40)
     """
-    join, rng = Join(flow, vae), np.random.default_rng(seed)
+    join, rng = joined(flow, vae), np.random.default_rng(seed)
     if n_cells is not None:
         fits_in_memory(
             (whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds."
         )
     z, sources = flow.sample(
-        time, n_cells, condition, group, start_time, rng, return_sources=True, relatives_of=relatives_of
+        time,
+        n_cells=n_cells,
+        condition=condition,
+        group=group,
+        start_time=start_time,
+        seed=rng,
+        return_sources=True,
+        relatives_of=relatives_of,
     )
     z, cells = z.astype(np.float32), join.cells
-    counts = sparse.csr_matrix(vae.decode(z, library_size, transform_batch, True, rng, posterior_spread=True))
+    decode = partial(vae.decode, z, library_size=library_size, transform_batch=transform_batch)
+    counts = sparse.csr_matrix(decode(sample_counts=True, seed=rng, posterior_spread=True))
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
-    obs[_keys.PREDICTED_TIME] = obs[flow.get_setup_arg("time_key")] = moment = flow.axis.resolve(time)
-    arm = flow.dynamics.design.course(condition).condition
-    if (key := flow.get_setup_arg("condition_key")) is not None:
+    obs[_keys.PREDICTED_TIME] = obs[flow.experiment.keys.time_key] = moment = flow.experiment.axis.resolve(time)
+    arm = flow.experiment.course(condition).condition
+    if (key := flow.experiment.keys.condition_key) is not None:
         obs[key] = pd.Categorical([arm] * len(z))
-    if (key := flow.get_setup_arg("couple_within")) is not None:
+    if (key := flow.experiment.keys.couple_within) is not None:
         obs[key] = pd.Categorical(cells.group[sources])
     obs.index = [f"predicted_{'' if arm is None else f'{arm}_'}{moment:g}_{i}" for i in range(len(z))]
     return AnnData(
         counts,
         obs=obs,
         var=pd.DataFrame(index=join.genes),
-        layers={_keys.MEAN: vae.decode(z, library_size, transform_batch)},
-        obsm={flow.get_setup_arg("latent_key"): z},
+        layers={_keys.MEAN: decode()},
+        obsm={flow.experiment.keys.latent_key: z},
     )
 
 
-def transfer_labels(flow: LatentFlowModel, predicted: AnnData, key: str, n_neighbors: int = 15) -> pd.DataFrame:
+def transfer_labels(flow: Flow, predicted: AnnData, key: str, n_neighbors: int = 15) -> pd.DataFrame:
     """Label predicted cells by a vote of the nearest real cells from the time points on either side.
 
-    Writes ``predicted.obs[key]``, and the winning share of the vote to ``predicted.obs[f"{key}_confidence"]``, and
-    returns both columns.
+    Parameters
+    ----------
+    flow, predicted
+        The trained flow, and cells from :func:`predict`.
+    key
+        ``obs`` column of the real cells' labels.
+    n_neighbors
+        Voters for each cell.
+
+    Returns
+    -------
+    The two columns that it writes to ``predicted.obs``: ``key``, and the winning share of the vote,
+    ``f"{key}_confidence"``.
     """
-    labels, cells = clusters(flow, key), flow.cells
-    z = points(predicted.obsm[flow.get_setup_arg("latent_key")], cells.z.shape[1])
+    labels, cells = clusters(flow, key), flow.experiment.cells
+    z = points(predicted.obsm[flow.experiment.keys.latent_key], cells.z.shape[1])
     times, observed = obs_column(predicted, _keys.PREDICTED_TIME).to_numpy(), np.unique(cells.time)
     codes, confidence = np.zeros(len(z), int), np.zeros(len(z))
     for time in np.unique(times):
@@ -91,8 +117,8 @@ def transfer_labels(flow: LatentFlowModel, predicted: AnnData, key: str, n_neigh
         ]
         real = np.isin(cells.time, sides)
         voter = KNeighborsClassifier(min(whole("n_neighbors", n_neighbors), real.sum()), algorithm="brute")
-        voter.fit(flow.dynamics.standardised(cells.z[real]), labels.codes[real])
-        votes = voter.predict_proba(flow.dynamics.standardised(z[times == time]))
+        voter.fit(flow.experiment.standardised(cells.z[real]), labels.codes[real])
+        votes = voter.predict_proba(flow.experiment.standardised(z[times == time]))
         codes[times == time], confidence[times == time] = voter.classes_[votes.argmax(axis=1)], votes.max(axis=1)
     predicted.obs[key] = pd.Categorical.from_codes(codes, labels.categories)
     predicted.obs[f"{key}_confidence"] = confidence

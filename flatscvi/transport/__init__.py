@@ -2,7 +2,7 @@
 
 from flatscvi.transport._coupling import balance, draw_partners, exact_plan, relaxed_marginal, systematic_sample
 from flatscvi.transport._integrate import integrate, integrate_stochastic
-from flatscvi.transport._interpolants import hermite, secant_slopes, spline_slopes, typical_gap
+from flatscvi.transport._interpolants import hermite, secant_slopes, spline_slopes
 
 __all__ = [
     "balance",
@@ -15,5 +15,4 @@ __all__ = [
     "secant_slopes",
     "spline_slopes",
     "systematic_sample",
-    "typical_gap",
 ]

@@ -77,7 +77,7 @@ def systematic_sample(weights: np.ndarray, n: int, rng: np.random.Generator) -> 
     )
 
 
-def balance(links: sparse.csr_array, source: np.ndarray, n_rounds: int = 10) -> sparse.csr_array:
+def balance(links: sparse.csr_array, source: np.ndarray, n_rounds: int) -> sparse.csr_array:
     """Scale a sparse matrix until its rows sum to ``source`` and its columns are near equal (Sinkhorn's iteration).
 
     The rounds are few on purpose: they correct sampling noise, without forcing mass through rare stray links.

@@ -10,17 +10,18 @@ from torch import Tensor
 Field = Callable[[Tensor, Tensor], Tensor]  # (s, x) → dx/ds
 
 CHUNK_CELLS = 2048
-TOLERANCE = 1e-5
 MAX_EVALUATIONS = 5000
 _ADVICE = "Check that the points are in the latent space that the flow was trained on, or train the flow again."
 
 
-def integrate(field: Field, x: Tensor, start: float, end: float) -> Tensor:
+def integrate(field: Field, x: Tensor, start: float, end: float, tolerance: float) -> Tensor:
     """Follow dx/ds = field(s, x) from ``start`` to ``end``, in either direction. It ends, or it raises."""
-    return torch.cat([_integrate_chunk(field, chunk, start, end) for chunk in x.split(CHUNK_CELLS)]) if len(x) else x
+    if not len(x):
+        return x
+    return torch.cat([_integrate_chunk(field, chunk, start, end, tolerance) for chunk in x.split(CHUNK_CELLS)])
 
 
-def _integrate_chunk(field: Field, x: Tensor, start: float, end: float) -> Tensor:
+def _integrate_chunk(field: Field, x: Tensor, start: float, end: float, tolerance: float) -> Tensor:
     from torchdyn.numerics import Tsitouras45, odeint
 
     class WorstCell(Tsitouras45):
@@ -40,7 +41,7 @@ def _integrate_chunk(field: Field, x: Tensor, start: float, end: float) -> Tenso
             raise RuntimeError(f"The ODE diverged or is too stiff: it did not end in {evaluations} steps. {_ADVICE}")
         return (end - start) * field(start + (end - start) * t, state)
 
-    _, path = odeint(guarded, x, torch.tensor([0.0, 1.0]).to(x), WorstCell(x.dtype), atol=TOLERANCE, rtol=TOLERANCE)
+    _, path = odeint(guarded, x, torch.tensor([0.0, 1.0]).to(x), WorstCell(x.dtype), atol=tolerance, rtol=tolerance)
     if len(path) != 2 or not path[1].isfinite().all():
         raise RuntimeError(f"The ODE diverged. {_ADVICE}")
     return path[1]

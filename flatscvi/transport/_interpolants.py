@@ -5,15 +5,6 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 
-def typical_gap(times: np.ndarray) -> float:
-    """Return the median gap between sorted times, ignoring gaps under a quarter of both neighbouring ones."""
-    gaps = np.diff(times)
-    if len(gaps) == 1:
-        return float(gaps[0])
-    padded = np.pad(gaps, 1, constant_values=np.inf)
-    return float(np.median(gaps[gaps >= np.minimum(padded[:-2], padded[2:]) / 4]))
-
-
 def secant_slopes(times: np.ndarray) -> np.ndarray:
     """Return S such that ``S @ y`` is, at each time, the slope from the time point before to the one after.
 
@@ -24,13 +15,13 @@ def secant_slopes(times: np.ndarray) -> np.ndarray:
     return (identity[after] - identity[before]) / (times[after] - times[before])[:, None]
 
 
-def spline_slopes(times: np.ndarray) -> np.ndarray:
+def spline_slopes(times: np.ndarray, gap: float) -> np.ndarray:
     """Return S such that ``S @ y`` is the slope, at each time, of the natural cubic spline through ``y``.
 
-    Times much closer than the typical gap count as one knot, at their mean: the slope between them would be sampling
-    noise divided by a tiny gap, and the spline would overshoot far on both sides.
+    Times much closer than the typical ``gap`` count as one knot, at their mean: the slope between them would be
+    sampling noise divided by a tiny gap, and the spline would overshoot far on both sides.
     """
-    knots = np.concatenate([[0], np.cumsum(np.diff(times) >= typical_gap(times) / 4)])
+    knots = np.concatenate([[0], np.cumsum(np.diff(times) >= gap / 4)])
     average = np.eye(knots[-1] + 1)[:, knots]
     average /= average.sum(axis=1, keepdims=True)
     return CubicSpline(average @ times, average, bc_type="natural")(times, 1)

@@ -1,7 +1,6 @@
 """The flat VAE."""
 
 from flatscvi.vae._model import FlatSCVI
-from flatscvi.vae._module import FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
-__all__ = ["FlatSCVI", "FlatTrainingPlan", "FlatVAE"]
+__all__ = ["FlatSCVI", "FlatTrainingPlan"]

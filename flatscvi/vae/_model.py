@@ -1,17 +1,23 @@
 """The flat VAE on AnnData."""
 
 import os
+from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from anndata import AnnData
+from scipy.stats import spearmanr
 from scvi.model.base import ArchesMixin, BaseMinifiedModeModelClass, RNASeqMixin, VAEMixin
+from torch import Tensor
 
-from flatscvi._checks import fits_in_memory, non_negative, one_of, positions, whole
-from flatscvi._scvi import CellLoader
-from flatscvi.vae._manifold import ManifoldMixin
-from flatscvi.vae._module import CATEGORICAL, FlatVAE
+from flatscvi import geometry
+from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi.likelihoods import LIKELIHOODS
+from flatscvi.training import CellLoader, CountModel, check_format, migrate
+from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
 DEFAULT_WEIGHT = {"relative": 10.0, "absolute": 1.0}
@@ -19,7 +25,7 @@ REFERENCE_CELLS = 1024  # on which the mean metric and posterior variance are ta
 INFERENCE_BATCH = 1024
 
 
-class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedModeModelClass):
+class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeModelClass):
     """scVI with a latent space in which straight lines are shortest paths under the count likelihood.
 
     Parameters
@@ -51,10 +57,11 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
     --------
     >>> FlatSCVI.setup_anndata(adata, layer="counts")
     >>> vae = FlatSCVI(adata)
-    >>> vae.train()
+    >>> vae.train(max_epochs=3, enable_progress_bar=False)  # leave `max_epochs` out for real data
     >>> adata.obsm["X_flatscvi"] = vae.get_latent_representation()
     """
 
+    module: FlatVAE
     _module_cls = FlatVAE
     _LATENT_QZM_KEY = "flatscvi_latent_qzm"
     _LATENT_QZV_KEY = "flatscvi_latent_qzv"
@@ -79,7 +86,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
     ) -> None:
         super().__init__(adata, registry)
         why = "The pullback metric is derived for these only."
-        one_of("gene_likelihood", gene_likelihood, ["nb", "poisson"], why)
+        one_of("gene_likelihood", gene_likelihood, list(LIKELIHOODS), why)
         one_of("dispersion", dispersion, ["gene", "gene-batch", "gene-label"], why)
         one_of("latent_distribution", latent_distribution, ["normal"], why)
         one_of("use_batch_norm", use_batch_norm, ["encoder", "none"], why)
@@ -138,9 +145,22 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
         return_dist: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Return cells in flat coordinates, cells × d: posterior means, samples, or means and variances.
+        """Encode cells, in flat coordinates.
 
-        Takes the arguments of :meth:`scvi.model.SCVI.get_latent_representation`.
+        Parameters
+        ----------
+        adata, indices
+            The cells. By default all of the model's data.
+        give_mean
+            Return posterior means, and not samples.
+        return_dist
+            Return the posteriors' means and variances.
+        mc_samples, batch_size, **kwargs
+            As in :meth:`scvi.model.SCVI.get_latent_representation`.
+
+        Returns
+        -------
+        Cells × d, or two such arrays with ``return_dist``. The flow looks for the means in ``obsm["X_flatscvi"]``.
         """
         self._require_trained()
         if kwargs.get("dataloader") is None:
@@ -175,7 +195,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
         **kwargs: Any,
     ) -> dict[str, np.ndarray]:
         """Return each cell's ``mean`` and, for the negative binomial, ``dispersions``, as scVI does."""
-        if self.module.gene_likelihood == "nb":
+        if self.module.likelihood_type.has_dispersion:
             return super().get_likelihood_parameters(adata, indices, n_samples, give_mean, **kwargs)
         # scvi-tools' method fails without dispersions.
         options = {"library_size": "latent", "n_samples": n_samples, "return_mean": give_mean, "return_numpy": True}
@@ -183,10 +203,211 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, ManifoldMixin, BaseMinifiedMo
 
     @classmethod
     def load_query_data(cls, adata: AnnData, reference_model: Any, **kwargs: Any) -> Self:
-        """Extend a reference (a model or its folder) to new batches, as scArches does. Train the result briefly."""
+        """Extend a reference to new batches, as scArches does.
+
+        Parameters
+        ----------
+        adata
+            The query cells.
+        reference_model
+            A trained model, or its folder.
+        **kwargs
+            Arguments of :meth:`scvi.model.SCVI.load_query_data`.
+
+        Returns
+        -------
+        A model of the query, with the reference's weights frozen. Train it briefly.
+        """
         if isinstance(reference_model, str | os.PathLike):
             reference_model = str(reference_model)
-            cls._check_format(reference_model)
+            check_format(reference_model)
         model = super().load_query_data(adata, reference_model, **kwargs)
         model.history_ = None
+        migrate(model)
         return model
+
+    @property
+    def alpha(self) -> float:
+        """The scale of the metric, M ≈ αI. It is learned, or at λ = 0 the mean eigenvalue over training cells."""
+        return self.module.log_alpha.exp().item()
+
+    @torch.no_grad()
+    def decode_velocity(
+        self, z: np.ndarray, velocity: np.ndarray, gene_list: Any = None, covariates_of: Any = None
+    ) -> np.ndarray:
+        """Turn latent velocities into rates of change of genes.
+
+        Parameters
+        ----------
+        z, velocity
+            Latent points and their velocities, each cells × d.
+        gene_list
+            By default all genes.
+        covariates_of
+            As in :meth:`decode`.
+
+        Returns
+        -------
+        Cells × genes: how fast each mean count changes, at the reference library size.
+        """
+        z, velocity = points(z, self.module.n_latent), points(velocity, self.module.n_latent, "velocity")
+        genes = positions(gene_list, pd.Index(self.get_var_names()), "genes")
+        fits_in_memory((len(z), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
+        result = np.empty((len(z), len(genes)), np.float32)
+        covariates = self._context(len(z), covariates_of=covariates_of)
+        for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float32):
+            change = module.mean_velocity(chunk, context, torch.tensor(velocity[rows]).to(chunk))
+            result[rows] = change.cpu().numpy()[:, genes]
+        return result
+
+    def _metrics(
+        self, adata: AnnData | None, indices: Any, z: Any = None, transform_batch: Any = None
+    ) -> tuple[int, Iterator[Tensor]]:
+        if z is None:
+            z, covariates = self.get_latent_representation(adata, indices), self._covariates(adata, indices)
+            if transform_batch is not None:
+                covariates[BATCH] = self._context(len(z), transform_batch)[BATCH]
+        elif adata is not None or indices is not None:
+            raise ValueError("Give either `z` or cells (`adata`, `indices`), not both.")
+        else:
+            z = points(z, self.module.n_latent)
+            covariates = self._context(len(z), transform_batch)
+        chunks = self._in_chunks(z, covariates, torch.float64, self.module.n_latent)
+        return len(z), (module.metric(chunk, context).cpu() for _, module, chunk, context in chunks)
+
+    @torch.no_grad()
+    def get_pullback_metric(
+        self, adata: AnnData | None = None, indices: Any = None, *, z: Any = None, transform_batch: Any = None
+    ) -> np.ndarray:
+        """Return the pullback metric (Eq. 16) at the reference library size.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells, each taken at its posterior mean with its own batch and covariates. By default all.
+        z
+            Latent points instead of cells.
+        transform_batch
+            Take the metric in this batch.
+
+        Returns
+        -------
+        Cells × d × d, in float64.
+        """
+        n_cells, metrics = self._metrics(adata, indices, z, transform_batch)
+        d = self.module.n_latent
+        fits_in_memory((n_cells, d, d), 16, "Choose cells with `indices`, or summarise them with `get_geometry`.")
+        return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *metrics]).numpy()
+
+    @torch.no_grad()
+    def get_geometry(self, adata: AnnData | None = None, indices: Any = None) -> pd.DataFrame:
+        """Return how flat the space is at each cell.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells. By default all of the model's data.
+
+        Returns
+        -------
+        A row per cell, with
+
+        - ``vor``: squared distance from the training cells' mean metric (Eq. 39); 0 if flat.
+        - ``magnification_factor``: √det M (Eq. 38).
+        - ``relative_magnification_factor``: √det (M/α); 1 if flat.
+        - ``condition_number``: M's largest eigenvalue over its smallest; 1 if flat.
+        """
+        adata = self._validate_anndata(adata)
+        mean = self.module.mean_metric.cpu().double()
+        parts = [geometry.metric_statistics(m, mean, self.alpha) for m in self._metrics(adata, indices)[1]]
+        columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
+        return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])
+
+    def _geodesics(
+        self, z_start: Any, z_end: Any, n_points: int, transform_batch: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        d, n_points = self.module.n_latent, whole("n_points", n_points, 2)
+        start, end = points(z_start, d, "z_start"), points(z_end, d, "z_end")
+        if len(start) != len(end):
+            raise ValueError(f"Geodesics join pairs, but `z_start` has {len(start)} points and `z_end` {len(end)}.")
+        fits_in_memory((len(start), n_points, d), 8, "Ask for fewer pairs at a time.")
+        curves, lengths = np.empty((len(start), n_points, d)), np.empty(len(start))
+        with torch.inference_mode(False), torch.no_grad():
+            module = deepcopy(self.module).float().requires_grad_(False)
+
+            def embed(z: Tensor) -> Tensor:
+                return module.isometry(z, self._context(len(z), transform_batch))
+
+            def metric(z: Tensor) -> Tensor:
+                return module.metric(z, self._context(len(z), transform_batch))
+
+            for rows, _, ends, _ in self._in_chunks(np.stack([start, end], axis=1), {}, torch.float32, n_points):
+                found = geometry.geodesic(embed, metric, ends[:, 0], ends[:, 1], n_points)
+                curves[rows], lengths[rows] = found.cpu().numpy(), geometry.curve_length(embed, found).cpu().numpy()
+        return curves, lengths
+
+    def get_geodesic(self, z_start: Any, z_end: Any, n_points: int = 17, transform_batch: Any = None) -> np.ndarray:
+        """Find the shortest curve under the metric between each pair of points.
+
+        Parameters
+        ----------
+        z_start, z_end
+            The pairs' ends, each pairs × d.
+        n_points
+            Points along a curve, with its ends.
+        transform_batch
+            The batch whose metric to use. By default the largest.
+
+        Returns
+        -------
+        The curves, pairs × ``n_points`` × d.
+        """
+        return self._geodesics(z_start, z_end, n_points, transform_batch)[0]
+
+    def get_geodesic_distance(
+        self, z_start: Any, z_end: Any, n_points: int = 17, transform_batch: Any = None
+    ) -> np.ndarray:
+        """Measure the shortest curve under the metric between each pair of points (Eq. 13).
+
+        Parameters
+        ----------
+        z_start, z_end, n_points, transform_batch
+            As in :meth:`get_geodesic`.
+
+        Returns
+        -------
+        A length for each pair. In a flat space it is √α times their Euclidean distance.
+        """
+        return self._geodesics(z_start, z_end, n_points, transform_batch)[1]
+
+    def get_flatness_summary(
+        self, adata: AnnData | None = None, n_cells: int = 2000, n_pairs: int = 200, seed: int | None = 0
+    ) -> pd.Series:
+        """Summarise how Euclidean the space is, on random cells and random pairs of them.
+
+        Parameters
+        ----------
+        adata
+            The cells. By default the model's data.
+        n_cells, n_pairs
+            How many cells to take the metric at, and how many pairs to join by geodesics.
+        seed
+            Seed of their choice.
+
+        Returns
+        -------
+        The mean ``vor`` and the medians of :meth:`get_geometry`'s other columns; ``geodesic_spearman``, the rank
+        correlation of geodesic with Euclidean distance; and ``geodesic_ratio``, the median of geodesic distance over
+        √α × Euclidean distance. A flat space has a VoR of 0, and 1 for all but the plain magnification factor.
+        """
+        adata, rng = self._validate_anndata(adata), np.random.default_rng(seed)
+        cells = np.sort(rng.permutation(adata.n_obs)[: whole("n_cells", n_cells, 2)])
+        table, z = self.get_geometry(adata, cells), self.get_latent_representation(adata, cells)
+        first = rng.integers(len(z), size=whole("n_pairs", n_pairs, 2))
+        start, end = z[first], z[(first + rng.integers(1, len(z), size=n_pairs)) % len(z)]
+        curved, straight = self.get_geodesic_distance(start, end), np.linalg.norm(end - start, axis=1)
+        summary = table.median()
+        summary["vor"] = table["vor"].mean()
+        summary["geodesic_spearman"] = spearmanr(curved, straight).statistic
+        summary["geodesic_ratio"] = np.median(curved[straight > 0] / straight[straight > 0]) / np.sqrt(self.alpha)
+        return summary

@@ -7,10 +7,9 @@ from scvi import REGISTRY_KEYS
 from scvi.module import VAE
 from torch import Tensor, nn
 
-from flatscvi._scvi import SparseBatch
 from flatscvi.geometry import pullback_metric
+from flatscvi.likelihoods import LIKELIHOODS, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
-from flatscvi.vae._likelihood import Poisson, negative_log_likelihood
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
 CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
@@ -43,13 +42,14 @@ class FlatVAE(VAE):
             **kwargs,
         )
         self.flatness_weight, self.flatness = flatness_weight, flatness
+        self.likelihood_type: Any = LIKELIHOODS[self.gene_likelihood]
         d, n_hidden, n_layers = kwargs["n_latent"], kwargs["n_hidden"], kwargs["n_layers"]
         del self.l_encoder  # library sizes are observed
         self.decoder = Decoder(
             d + n_continuous_cov, n_input, [self.n_batch, *n_cats_per_cov], n_layers, n_hidden, deeply_inject_covariates
         )
         # Parameters that no loss reaches must not ask for gradients, or distributed training fails.
-        nn.init.ones_(self.px_r).requires_grad_(self.gene_likelihood == "nb")
+        nn.init.ones_(self.px_r).requires_grad_(self.likelihood_type.has_dispersion)
         self.log_alpha = nn.Parameter(torch.zeros(()), requires_grad=flatness_weight > 0)
         self.log_scale = nn.Parameter(torch.zeros(d), requires_grad=flatness_weight > 0 and flatness == "relative")
 
@@ -101,7 +101,8 @@ class FlatVAE(VAE):
     def _with_covariates(self, values: Tensor, covariates: Covariates) -> tuple[Tensor, tuple[Tensor, ...]]:
         if CONTINUOUS in covariates:
             values = torch.cat([values, self._standardised(covariates[CONTINUOUS])], dim=-1)  # type: ignore[list-item]
-        return values, (covariates[BATCH], *(covariates[CATEGORICAL].split(1, 1) if CATEGORICAL in covariates else ()))
+        others = covariates[CATEGORICAL].split(1, dim=1) if CATEGORICAL in covariates else ()
+        return values, (covariates[BATCH], *others)
 
     def _regular_inference(
         self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any
@@ -124,22 +125,16 @@ class FlatVAE(VAE):
         """Run scVI's generative model. Its ``z`` is our u."""
         continuous = self._standardised(None if cont_covs is None else cont_covs.to(self.device))
         outputs = super().generative(z, library, batch_index, continuous, transform_batch=transform_batch, **kwargs)
-        if self.gene_likelihood == "poisson":
-            outputs["px"] = Poisson(outputs["px"].rate, scale=outputs["px"].scale)
-        return outputs
+        return outputs | {"px": self.likelihood_type.for_scvi(outputs["px"])}
 
-    def log_theta(self, covariates: Covariates) -> Tensor | None:
-        """Return log θ (genes, or cells × genes), or None under the Poisson likelihood."""
-        if self.gene_likelihood == "poisson":
-            return None
+    def likelihood(self, covariates: Covariates) -> Likelihood:
+        """Return the likelihood of cells with these covariates."""
+        if not self.likelihood_type.has_dispersion:
+            return self.likelihood_type()
         if self.dispersion == "gene":
-            return self.px_r
-        return self.px_r.T[covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]]
-
-    def theta(self, covariates: Covariates) -> Tensor | None:
-        """Return the inverse dispersions θ, or None under the Poisson likelihood."""
-        log_theta = self.log_theta(covariates)
-        return None if log_theta is None else log_theta.exp()
+            return self.likelihood_type(self.px_r)
+        category = covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]
+        return self.likelihood_type(self.px_r.T[category])
 
     def proportions(self, z: Tensor, covariates: Covariates) -> Tensor:
         """Return softmax ρ(z), cells × genes."""
@@ -150,6 +145,16 @@ class FlatVAE(VAE):
         scale = self.scale
         return self.decoder.push(*self._with_covariates(z / scale, covariates), tangents / scale)
 
+    def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor) -> Tensor:
+        """Return dμ/dt, cells × genes, of points that move at ``velocity``, at the reference library size."""
+        logits, derivatives = self.push(z, covariates, velocity[:, None])
+        proportions, change = logits.softmax(dim=-1), derivatives[:, 0]
+        return self.library_size * proportions * (change - (proportions * change).sum(dim=-1, keepdim=True))
+
+    def isometry(self, z: Tensor, covariates: Covariates) -> Tensor:
+        """Return points as φ(μ), cells × genes, where the metric's lengths are Euclidean."""
+        return self.likelihood(covariates).isometry(self.library_size * self.proportions(z, covariates))
+
     def metric(self, z: Tensor, covariates: Covariates) -> Tensor:
         """Return the pullback metric (Eq. 16), cells × d × d, at the reference library size."""
         return self._metric_at(z / self.scale, covariates, self.library_size)
@@ -157,7 +162,7 @@ class FlatVAE(VAE):
     def _metric_at(self, u: Tensor, covariates: Covariates, library_size: Tensor) -> Tensor:
         with torch.autocast(u.device.type, enabled=False):
             logits, jacobian = self.decoder.push(*self._with_covariates(u, covariates), self.scale.reciprocal().diag())
-            return pullback_metric(logits, jacobian, library_size, self.theta(covariates))
+            return pullback_metric(logits, jacobian, library_size, self.likelihood(covariates).fisher_weights)
 
     def _posterior(self, logged: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
         inputs, categories = self._with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
@@ -178,7 +183,7 @@ class FlatVAE(VAE):
         u = mean + variance.sqrt() * torch.randn_like(mean)
         logits = self.decoder.logits(*self._with_covariates(u, batch.covariates))
         with torch.autocast(u.device.type, enabled=False):
-            reconstruction = negative_log_likelihood(logits.float(), self.log_theta(batch.covariates), batch)
+            reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.float(), batch)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
 
     def flatness_penalty(self, u: Tensor, batch: SparseBatch, n_points: int) -> Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from flatscvi._checks import whole
-from flatscvi._scvi import CellLoader, CellPlan, SparseBatch
+from flatscvi.likelihoods import SparseBatch
+from flatscvi.training import CellLoader, CellPlan
 from flatscvi.vae._module import FlatVAE
 
 WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from known_truth import fit_flow
+from fitting import fit_flow
 from scipy.spatial.distance import cdist, pdist
 
 from flatscvi import tl

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -41,12 +42,9 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
     assert np.allclose(LatentFlowModel.load(out / "flow").get_velocity(), results.obsm["velocity_flatscvi"])
     assert results.n_vars == 60 and set(pd.read_csv(out / "arms.csv")["condition"]) == {"'=drug"}
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert (
-        "<script" not in page
-        and "&lt;script&gt;" in page
-        and "mixture" in page
-        and "http" not in page.replace("http-equiv", "")[:3000]
-    )
+    assert "<script" not in page and "&lt;script&gt;" in page and "mixture" in page
+    without_images = re.sub(r'src="data:image/png;base64,[A-Za-z0-9+/=]+"', "", page)
+    assert without_images.count("<img") > 8 and not re.search(r"://|src=|href=|url\(|@import", without_images)
     assert command(*words) == 1 and "--overwrite" in capsys.readouterr().err
 
     words = ["predict", out, "--time", 2, "P3", "--condition", "control", "--n-cells", 50, "--cluster-key", "cell_type"]

@@ -74,6 +74,16 @@ def test_each_arm_and_group_is_scored_alone():
     results = tl.holdout(adata, "day", methods=[{"mine": BRIEF}, "mixture"], **keys)
     assert set(results["group"]) == {"a / x", "a / y", "b / x", "b / y"} and np.isfinite(results["value"]).all()
 
+    odd = adata.obs.eval("day == 4 and condition == 'b' and gate == 'x'").to_numpy()
+    x = adata.X.toarray()
+    x[odd] = x[odd][:, ::-1]
+    adata.X = sparse.csr_matrix(x)
+    changed = tl.holdout(adata, "day", methods=[{"mine": BRIEF}, "mixture"], **keys)
+    for group in ("a / x", "a / y", "b / y"):
+        pd.testing.assert_frame_equal(*(table[table["group"] == group] for table in (changed, results)))
+    before, after = (energies(table[table["group"] == "b / x"]) for table in (results, changed))
+    assert after["mixture"] > 5 * before["mixture"] and after["mine"] > before["mine"]
+
 
 def test_shards_and_interrupted_runs_merge_into_the_same_table(small, tmp_path, monkeypatch):
     def run(**kwargs):

@@ -1,10 +1,11 @@
-import known_truth
 import numpy as np
 import pytest
-from known_truth import as_cells, fit_flow
+import truths
+from fitting import as_cells, fit_flow, fit_vae
 
 from flatscvi import LatentFlowModel, metrics
-from flatscvi.flow._pairs import FROM_SOURCE, FROM_TARGET, solve_pairs
+from flatscvi.coupling import FROM_SOURCE, FROM_TARGET, BlockTransport
+from flatscvi.flow._pairs import draw_pairs
 
 
 def clouds(times=(0, 1, 3), n=150, **obs):
@@ -14,23 +15,23 @@ def clouds(times=(0, 1, 3), n=150, **obs):
 
 @pytest.mark.parametrize("model", [{}, {"interpolation": "spline"}, {"interpolation": "linear", "unbalanced": False}])
 def test_a_known_drift_at_uneven_times_is_recovered(model):
-    assert known_truth.drift(model)["velocity error per cell"] < 0.1
+    assert truths.drift(model)["velocity error per cell"] < 0.1
 
 
 @pytest.mark.parametrize("model", [{}, {"interpolation": "spline"}])
 def test_a_second_sample_an_hour_later_changes_little(model):
-    assert max(known_truth.second_sample(model).values()) < 0.2
+    assert max(truths.second_sample(model).values()) < 0.2
 
 
 @pytest.mark.parametrize("prior", [True, False])
 def test_a_lineage_that_doubles_is_not_mistaken_for_migration(prior):
-    found = known_truth.doubling(prior)
+    found = truths.doubling(prior)
     assert found["crossing over"] <= 0.05 and found["composition error"] <= 0.06
     assert found["growth difference / log 2"] == pytest.approx(1, abs=0.15)
 
 
 def test_arms_that_part_are_each_recovered():
-    assert max(known_truth.parting_arms().values()) < 0.1
+    assert max(truths.parting_arms().values()) < 0.1
 
 
 @pytest.mark.parametrize(("interpolation", "height"), [("smooth", 2.25), ("linear", 2.5)])
@@ -52,7 +53,7 @@ def test_arms_do_not_differ_before_they_part(interpolation):
 
 @pytest.mark.slow
 def test_cells_pushed_through_many_time_points_stay_among_the_data():
-    found = known_truth.long_course()
+    found = truths.long_course()
     assert found["W1 / W1 without moving"] < 0.25 and found["spread / true spread"] == pytest.approx(1, abs=0.3)
 
 
@@ -64,7 +65,7 @@ def test_units_of_time_and_space_do_not_matter():
     assert b.time_points == {"0 h": 0, "24 h": 24, "72 h": 72}
     assert np.allclose(a.sample(2), (b.sample("2d") - 1e6) / 1000, atol=1e-3)
     assert np.allclose(a.get_velocity(), 24 * b.get_velocity() / 1000, atol=1e-3)
-    ends = [f.transport(f.cells.z[:150], 0, t, diffusion=1) for f, t in ((a, 3), (b, 72))]
+    ends = [f.transport(f.experiment.cells.z[:150], 0, t, diffusion=1) for f, t in ((a, 3), (b, 72))]
     assert np.allclose(ends[0], (ends[1] - 1e6) / 1000, atol=1e-2)
 
 
@@ -148,7 +149,7 @@ def test_unusable_designs_are_refused_at_set_up(adata, keys, message):
 @pytest.mark.parametrize("keys", [{"batch_key": "plate"}, {"categorical_covariate_keys": ["plate"]}])
 def test_batches_nested_in_time_are_refused_unless_allowed(small, keys):
     small.obs["plate"] = small.obs["day"].astype(str) + small.obs["sample"].astype(str)
-    known_truth.fit_vae(small, max_epochs=1, **keys)
+    fit_vae(small, max_epochs=1, **keys)
     with pytest.raises(ValueError, match="allow_confounded_batches"):
         LatentFlowModel.setup_anndata(small, "day")
     assert fit_flow(small, "day", max_epochs=1, allow_confounded_batches=True).is_trained
@@ -165,6 +166,6 @@ def test_a_stray_point_moves_as_the_nearest_cells_do():
 
 def test_a_large_time_point_has_the_same_cells_in_both_its_intervals():
     flow = fit_flow(clouds(n=6000), max_epochs=1)
-    pairs = solve_pairs(flow.cells.z, flow.cells, flow.dynamics.design, None, "linear", 0)
+    pairs = draw_pairs(flow.experiment, BlockTransport(flow.experiment, None, 0), "linear", 0)
     arriving, leaving = pairs.target[0, FROM_TARGET].unique(), pairs.source[1, FROM_SOURCE].unique()
     assert arriving.equal(leaving) and len(leaving) == pairs.source.shape[-1] < 6000

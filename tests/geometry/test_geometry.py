@@ -6,24 +6,18 @@ from hypothesis import strategies as st
 from scipy.linalg import eigh
 
 from flatscvi import geometry
+from flatscvi.likelihoods import NegativeBinomial, Poisson
 
 
 @given(st.integers(0, 10_000), st.integers(1, 6), st.integers(2, 30), st.floats(0, 8), st.booleans())
 def test_the_metric_is_symmetric_and_positive_semidefinite(seed, d, n_genes, spread, poisson):
     rng = np.random.default_rng(seed)
     logits, jacobian = (torch.tensor(spread * rng.normal(size=shape)) for shape in ((3, n_genes), (3, d, n_genes)))
-    theta = None if poisson else torch.tensor(rng.lognormal(0, 3, n_genes))
-    metric = geometry.pullback_metric(logits, jacobian, torch.tensor(1e3), theta)
+    likelihood = Poisson() if poisson else NegativeBinomial(torch.tensor(rng.normal(0, 3, n_genes)))
+    metric = geometry.pullback_metric(logits, jacobian, torch.tensor(1e3), likelihood.fisher_weights)
     size = metric.abs().max() + 1e-300
     assert (metric - metric.mT).abs().max() <= 1e-12 * size
     assert torch.linalg.eigvalsh(metric).min() >= -1e-12 * size
-
-
-@pytest.mark.parametrize("theta", [None, torch.tensor([0.3, 2.0, 50.0], dtype=torch.float64)])
-def test_the_isometry_has_the_fisher_information_as_its_squared_slope(theta):
-    mean = torch.tensor([0.1, 3.0, 400.0], dtype=torch.float64, requires_grad=True)
-    (slope,) = torch.autograd.grad(geometry.isometry(mean, theta).sum(), mean)
-    assert torch.allclose(slope**2, 1 / mean if theta is None else theta / (mean * (mean + theta)))
 
 
 def test_statistics_follow_their_equations():
@@ -53,7 +47,11 @@ def test_geodesics_on_a_sphere_are_great_circles():
     assert torch.allclose(geometry.geodesic(sphere, metric, start[:1], end[:1], 33), curves[:1], atol=1e-4)
 
 
-@pytest.mark.parametrize("theta", [None, torch.linspace(0.5, 5, 7, dtype=torch.float64, requires_grad=True)])
-def test_the_gradient_of_the_metric_is_that_by_finite_differences(theta):
-    logits, jacobian = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 7), (2, 3, 7)))
-    assert torch.autograd.gradcheck(geometry.pullback_metric, (logits, jacobian, torch.tensor(20.0), theta))
+@pytest.mark.parametrize("poisson", [True, False])
+def test_the_gradient_of_the_metric_is_that_by_finite_differences(poisson):
+    def metric(logits, jacobian, log_theta):
+        likelihood = Poisson() if poisson else NegativeBinomial(log_theta)
+        return geometry.pullback_metric(logits, jacobian, torch.tensor(20.0), likelihood.fisher_weights)
+
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 7), (2, 3, 7), (7,))]
+    assert torch.autograd.gradcheck(metric, inputs)

@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from known_truth import as_cells
+from fitting import as_cells
 from matplotlib.colors import to_hex
 
 from flatscvi import pl, tl

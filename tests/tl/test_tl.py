@@ -1,10 +1,10 @@
 import anndata as ad
-import known_truth
 import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
-from known_truth import as_cells, fit_flow, fit_vae
+import truths
+from fitting import as_cells, fit_flow, fit_vae
 from scipy import stats
 
 from flatscvi import datasets, tl
@@ -17,11 +17,11 @@ def check_fates(found):
 
 
 def test_fates_in_a_noisy_bifurcation_are_near_the_best_possible():
-    check_fates(known_truth.bifurcation())
+    check_fates(truths.bifurcation())
 
 
 def test_fates_gene_velocities_and_drivers_are_recovered_from_counts(trained):
-    found = known_truth.from_counts(*trained)
+    found = truths.from_counts(*trained)
     check_fates(found)
     assert (
         found["lowest gene velocity correlation"] >= 0.9

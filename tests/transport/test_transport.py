@@ -62,7 +62,7 @@ def test_a_drift_is_not_read_as_growth():
 
 def test_hermite_paths_with_spline_slopes_are_the_natural_cubic_spline():
     times, y = np.array([0, 1, 3, 4, 6.0]), np.random.default_rng(0).normal(size=5)
-    spline, slopes = CubicSpline(times, y, bc_type="natural"), 2 * transport.spline_slopes(times) @ y
+    spline, slopes = CubicSpline(times, y, bc_type="natural"), 2 * transport.spline_slopes(times, 1) @ y
     s = np.linspace(0, 1, 7)
     position, velocity = transport.hermite(y[1], y[2], s, (slopes[1], slopes[2]))
     assert np.allclose(position, spline(1 + 2 * s)) and np.allclose(velocity / 2, spline(1 + 2 * s, 1))
@@ -70,8 +70,8 @@ def test_hermite_paths_with_spline_slopes_are_the_natural_cubic_spline():
 
 def test_a_tiny_gap_does_not_blow_up_the_spline():
     times = np.array([0, 1, 2, 2.01, 3, 4])
-    assert np.allclose(transport.spline_slopes(times) @ times, 1)
-    assert np.abs(transport.spline_slopes(times)).max() < 2
+    assert np.allclose(transport.spline_slopes(times, 1) @ times, 1)
+    assert np.abs(transport.spline_slopes(times, 1)).max() < 2
 
 
 def swirl(s, x):
@@ -82,15 +82,17 @@ def swirl(s, x):
 def test_integration_agrees_with_torchdiffeq(start, end):
     x = torch.randn(50, 2)
     expected = torchdiffeq.odeint(swirl, x.double(), torch.tensor([start, end]).double(), rtol=1e-9, atol=1e-9)[1]
-    assert (transport.integrate(swirl, x, start, end) - expected).abs().max() < 1e-3
+    assert (transport.integrate(swirl, x, start, end, 1e-5) - expected).abs().max() < 1e-3
 
 
 def test_a_moving_cell_stays_accurate_among_still_ones():
     x = torch.cat([torch.ones(1, 2), torch.zeros(100_000, 2)])
-    assert (transport.integrate(swirl, x, 0, 1)[0] - transport.integrate(swirl, x[:1], 0, 1)[0]).abs().max() < 2e-3
+    assert (
+        transport.integrate(swirl, x, 0, 1, 1e-5)[0] - transport.integrate(swirl, x[:1], 0, 1, 1e-5)[0]
+    ).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize("field", [lambda s, x: x * torch.nan, lambda s, x: 50 * x**2, lambda s, x: -1e7 * x])
 def test_a_diverging_or_endless_ode_is_an_error(field):
     with pytest.raises(RuntimeError, match="diverged"):
-        transport.integrate(field, torch.ones(3, 2), 0, 1)
+        transport.integrate(field, torch.ones(3, 2), 0, 1, 1e-5)

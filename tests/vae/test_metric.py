@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from known_truth import fit_vae
+from fitting import fit_vae
 from scipy import stats
 
 from flatscvi import FlatSCVI
-from flatscvi._scvi import CellLoader
+from flatscvi.training import CellLoader
 from flatscvi.vae._module import BATCH, CATEGORICAL, CONTINUOUS, LABELS
 
 COVARIATES = {"batch_key": "sample", "categorical_covariate_keys": ["fate"], "continuous_covariate_keys": ["age"]}

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from known_truth import fit_vae
+from fitting import fit_vae
 from scipy import sparse
 
 from flatscvi import FlatSCVI

@@ -1,0 +1,58 @@
+"""The private names of scvi-tools that the models use, and its defaults that they undo."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from anndata import AnnData
+from lightning.pytorch.callbacks import ModelCheckpoint
+from scvi.data._constants import _SCVI_UUID_KEY
+from scvi.data._utils import _get_adata_minify_type
+from scvi.model._utils import parse_device_args
+from scvi.model.base import BaseModelClass
+from scvi.model.base._save_load import _load_saved_files
+from scvi.train import Trainer
+
+
+def minified_type(adata: AnnData) -> str | None:
+    """Return how the data was minified, if it was."""
+    return _get_adata_minify_type(adata)
+
+
+def choose_devices(accelerator: str, devices: int | list[int] | str) -> tuple[str, Any, Any]:
+    """Return Lightning's accelerator and devices, and PyTorch's device."""
+    return parse_device_args(accelerator, devices, return_device="torch")
+
+
+def saved_attributes(folder: str | os.PathLike, prefix: str | None, url: str | None) -> dict[str, Any]:
+    """Return a saved model's attributes, without building it."""
+    return _load_saved_files(str(folder), load_adata=False, prefix=prefix, map_location="cpu", backup_url=url)[0]
+
+
+def release(model: BaseModelClass) -> None:
+    """Let go of a model's AnnData, which scvi-tools would keep alive in a class attribute."""
+    model._setup_adata_manager_store.pop(model.adata.uns[_SCVI_UUID_KEY], None)
+
+
+@contextmanager
+def quietly(names: tuple[str, ...] = ("scvi", "lightning.pytorch", "lightning.fabric")) -> Iterator[None]:
+    """Hold back the informational messages of these loggers."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in levels:
+        logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+class ResumableTrainer(Trainer):
+    """scvi-tools' trainer, which otherwise takes checkpointing to mean its own callback, without resumption."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        keepers = [c for c in kwargs["callbacks"] if type(c) is ModelCheckpoint]
+        super().__init__(**kwargs | {"callbacks": [c for c in kwargs["callbacks"] if c not in keepers]})
+        self.callbacks.extend(keepers)

@@ -1,0 +1,85 @@
+"""The negative binomial likelihood."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flatscvi.likelihoods._batch import SparseBatch
+
+
+@dataclass(frozen=True)
+class NegativeBinomial:
+    """Counts of variance μ + μ²/θ."""
+
+    log_theta: Tensor  # genes, or cells × genes
+    has_dispersion: ClassVar[bool] = True
+
+    def negative_log_prob(self, logits: Tensor, batch: SparseBatch) -> Tensor:
+        """Return −log p(x | μ = l · softmax(logits), θ), summed over cells and genes."""
+        return _NegativeBinomialLoss.apply(logits, self.log_theta, batch)
+
+    def fisher_weights(self, mean: Tensor) -> Tensor:
+        """Return θμ / (θ + μ)."""
+        theta = self.log_theta.exp()
+        return theta * mean / (theta + mean)
+
+    def isometry(self, mean: Tensor) -> Tensor:
+        """Return 2√θ asinh √(μ/θ)."""
+        root_theta = self.log_theta.exp().sqrt()
+        return 2 * root_theta * torch.asinh(mean.clamp_min(1e-30).sqrt() / root_theta)
+
+    def sample(self, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw Poisson counts around gamma-distributed rates."""
+        theta = self.log_theta.exp().numpy(force=True)
+        return rng.poisson(rng.gamma(theta, mean / theta))
+
+    @staticmethod
+    def for_scvi(px: Any) -> Any:
+        """Return scvi-tools' own distribution."""
+        return px
+
+
+class _NegativeBinomialLoss(torch.autograd.Function):
+    """With r = μ/θ, −log p = (θ + x) log(1 + r) − x log r − log Γ(x + θ) + log Γ(θ) + log Γ(x + 1).
+
+    Only θ log(1 + r) is left where x = 0, which is most entries. The gradient is written out, because autograd would
+    pass over all cells × genes several times more:
+    ∂/∂ log μ = (μ − x) / (1 + r), and ∂/∂ log θ = θ [log(1 + r) − ψ(x + θ) + ψ(θ)] − ∂/∂ log μ.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, log_theta: Tensor, batch: SparseBatch) -> Tensor:
+        x, at = batch.counts, batch.cells * logits.shape[1] + batch.genes
+        theta_at = at if log_theta.ndim == 2 else batch.genes
+        theta, proportions = log_theta.exp(), logits.softmax(dim=-1)
+        mean = proportions * batch.library_size
+        ratio = mean / theta
+        log_ratio_x = ratio.take(at).clamp_min_(1e-30).log_()
+        log1p_ratio = ratio.log1p()
+        zeros_term = (log1p_ratio if log_theta.ndim == 2 else log1p_ratio.sum(dim=0)) * theta
+        shifted = x + theta.take(theta_at)
+        gammas = torch.lgamma(x + 1) - torch.lgamma(shifted) + torch.lgamma(theta).take(theta_at)
+        loss = zeros_term.sum() + (x * (log1p_ratio.take(at) - log_ratio_x) + gammas).sum()
+
+        by_log_mean = mean.put_(at, mean.take(at) - x).div_(ratio.add_(1))
+        # Summed through a dense matrix, because a GPU's scattered sums differ from run to run.
+        digammas = ratio.zero_().put_(at, _digamma(shifted) - _digamma(theta).take(theta_at)).sum_to_size(theta.shape)
+        by_log_theta = zeros_term - theta * digammas - by_log_mean.sum_to_size(theta.shape)
+        by_logits = by_log_mean.addcmul_(proportions, by_log_mean.sum(dim=-1, keepdim=True), value=-1)
+        ctx.save_for_backward(by_logits, by_log_theta)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        by_logits, by_log_theta = ctx.saved_tensors
+        return by_logits * upstream, by_log_theta * upstream, None
+
+
+def _digamma(x: Tensor) -> Tensor:
+    """Return ψ(x) to 2e-5 by its asymptotic series at x + 2. PyTorch's is not vectorised on CPUs."""
+    inverse = (x + 2).reciprocal_()
+    square = inverse.square()
+    return square * (square / 120 - 1 / 12) - inverse / 2 - inverse.log() - (2 * x + 1) / (x * (x + 1))

@@ -1,0 +1,6 @@
+"""An arm as a Markov chain over its cells, and all the algebra on it."""
+
+from flatscvi.lineage._chain import Lineage, shares
+from flatscvi.lineage._flow import Flow
+
+__all__ = ["Flow", "Lineage", "shares"]

@@ -1,0 +1,19 @@
+"""What all models share: the loop, loader, weight average, graph replay, checkpoints and saving."""
+
+from flatscvi.training._count_model import CountModel
+from flatscvi.training._formats import FORMAT_VERSION, check_format, migrate
+from flatscvi.training._loader import CellLoader
+from flatscvi.training._model import Model
+from flatscvi.training._plan import CellPlan, Plan, fixed_seed
+
+__all__ = [
+    "FORMAT_VERSION",
+    "CellLoader",
+    "CellPlan",
+    "CountModel",
+    "Model",
+    "Plan",
+    "check_format",
+    "fixed_seed",
+    "migrate",
+]

@@ -1,0 +1,317 @@
+"""The base of the models that encode counts and decode latent points."""
+
+import os
+from collections.abc import Iterator
+from copy import deepcopy
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from anndata import AnnData
+from scvi import REGISTRY_KEYS
+from scvi.data import fields
+from torch import Tensor
+
+from flatscvi._checks import fits_in_memory, obs_column, one_of, points, positions, whole
+from flatscvi._counts import by_rows, chunks
+from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
+from flatscvi.training._loader import CellLoader, read_covariates
+from flatscvi.training._model import Model
+from flatscvi.training._plan import CellPlan, fixed_seed
+
+MAX_VALIDATION_CELLS = 4096
+MIN_CELLS = 10
+BATCH = REGISTRY_KEYS.BATCH_KEY
+CHUNK_VALUES = 2**21  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
+
+Covariates = dict[str, Tensor]
+
+
+def default_epochs(n_cells: int, batch_size: int) -> int:
+    """Return the default length of training: 2,400 steps at 5,000 cells, and 20,000 at a million.
+
+    Small sets get no fewer: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
+    """
+    steps = 2400 * max(n_cells / 5000, 0.85) ** 0.4
+    return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
+
+
+class CountModel(Model):
+    """A model of a count matrix, with batches and covariates. It is a :class:`~flatscvi.experiment.Decoder`.
+
+    Its module has the buffers ``library_size`` and ``posterior_variance``, and the methods ``reference_covariates``,
+    ``encode``, ``proportions`` and ``likelihood``.
+    """
+
+    _default_batch_size = 128
+
+    @classmethod
+    def setup_anndata(
+        cls,
+        adata: AnnData,
+        layer: str | None = None,
+        batch_key: str | None = None,
+        labels_key: str | None = None,
+        categorical_covariate_keys: list[str] | None = None,
+        continuous_covariate_keys: list[str] | None = None,
+        size_factor_key: None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Register the data, after checking in one full pass that it holds raw counts.
+
+        Parameters
+        ----------
+        adata
+            Cells × genes, in memory or backed.
+        layer
+            The layer with the counts, if they are not in ``X``.
+        batch_key
+            ``obs`` column of batches to correct for. Not the time point, nor anything nested within it.
+        labels_key
+            ``obs`` column of labels, used only by ``dispersion="gene-label"``.
+        categorical_covariate_keys, continuous_covariate_keys
+            ``obs`` columns of further nuisance factors.
+        size_factor_key
+            Refused: the metric is derived for a softmax decoder, and scvi-tools uses another with size factors.
+        **kwargs
+            Passed by ``load``.
+
+        Notes
+        -----
+        As in scvi-tools, it writes the codes ``obs["_scvi_batch"]`` and ``obs["_scvi_labels"]``, those of any
+        covariates in ``obsm``, and its identifiers in ``uns``.
+        """
+        setup_method_args = cls._get_setup_method_args(**locals())
+        if size_factor_key is not None:
+            raise ValueError("`size_factor_key` is not supported: the metric needs each cell's total as its size.")
+        for key in filter(None, [batch_key, *(categorical_covariate_keys or [])]):
+            if (n_missing := obs_column(adata, key).isna().sum()) > 0:
+                raise ValueError(f"obs[{key!r}] is missing for {n_missing:,} cells. Fill it in or drop them.")
+        for key in continuous_covariate_keys or []:
+            points(obs_column(adata, key).to_frame(), name=f"obs[{key!r}]")
+        anndata_fields = [
+            CountsField(layer),
+            fields.CategoricalObsField(REGISTRY_KEYS.BATCH_KEY, batch_key),
+            fields.CategoricalObsField(REGISTRY_KEYS.LABELS_KEY, labels_key),
+            fields.CategoricalJointObsField(REGISTRY_KEYS.CAT_COVS_KEY, categorical_covariate_keys),
+            fields.NumericalJointObsField(REGISTRY_KEYS.CONT_COVS_KEY, continuous_covariate_keys),
+        ]
+        if (minified := minified_type(adata)) is not None:
+            anndata_fields += cls._get_fields_for_adata_minification(minified)
+        manager = Manager(fields=anndata_fields, setup_method_args=setup_method_args)
+        manager.register_fields(adata, **kwargs)
+        cls.register_manager(manager)
+
+    def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
+        """Return the names of the genes that the model was set up with, in order."""
+        return self.get_state_registry(REGISTRY_KEYS.X_KEY).column_names
+
+    def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
+        adata = self._require_data(adata)
+        check_genes(adata, self.get_var_names())
+        return super()._validate_anndata(adata, copy_if_view)
+
+    def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
+
+    def _covariates(self, adata: AnnData | None, indices: Any) -> dict[str, Tensor]:
+        """Return cells' batches, labels and covariates, on the model's device."""
+        adata = self._validate_anndata(adata)
+        rows = torch.as_tensor(positions(indices, adata.obs_names))
+        covariates = read_covariates(self.get_anndata_manager(adata, required=True))
+        return {key: values[rows].to(self.device) for key, values in covariates.items()}
+
+    def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> CellPlan:
+        raise NotImplementedError
+
+    def train(
+        self,
+        max_epochs: int | None = None,
+        accelerator: str = "auto",
+        devices: int | list[int] | str = "auto",
+        train_size: float | None = None,
+        validation_size: float | None = None,
+        batch_size: int | None = None,
+        early_stopping: bool = True,
+        plan_kwargs: dict | None = None,
+        checkpoint_dir: str | os.PathLike | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        """Train the model. Ctrl-C, or a loss that turns NaN, leaves it with its last good weights.
+
+        Parameters
+        ----------
+        max_epochs
+            Length of the schedule, to which the KL warm-up and the learning rate are fitted. By default it is chosen
+            from the number of cells.
+        accelerator, devices
+            As in Lightning. Several devices train with DDP.
+        train_size, validation_size
+            Shares of the cells. By default a tenth, and at most 4,096 cells, validate. ``train_size=1.0`` turns
+            validation and early stopping off.
+        batch_size
+            Cells in a step, on each device. By default 128 for ``FlatSCVI``.
+        early_stopping
+            After the warm-up, stop when the validation loss has not improved for a quarter of the schedule
+            (``early_stopping_patience`` epochs), and keep the best weights.
+        plan_kwargs
+            Arguments of the training plan, such as ``lr``: see :class:`~flatscvi.vae.FlatTrainingPlan`.
+        checkpoint_dir
+            Keep a checkpoint here, and resume from it if there is one.
+        **trainer_kwargs
+            Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar`` or ``precision``.
+        """
+        adata = self._validate_anndata()
+        batch_size = self._default_batch_size if batch_size is None else whole("batch_size", batch_size, 2)
+        if minified_type(adata) == "latent_posterior_parameters":
+            raise ValueError(
+                "The data is minified, so it has no counts to train on. Load the model with the full data."
+            )
+        train, validation, test = _split(adata.n_obs, train_size, validation_size)
+        self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test
+        max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)
+
+        plan = self._make_plan(CellLoader(self.adata_manager, train, batch_size), plan_kwargs or {})
+        plan.signature = repr(
+            (adata.shape, len(train), batch_size, self.registry_["setup_args"], plan.cells.fingerprint)
+        )
+        plan.monitor = trainer_kwargs.pop("early_stopping_monitor", plan.monitor)
+        plan.min_delta = trainer_kwargs.pop("early_stopping_min_delta", plan.min_delta)
+        patience = trainer_kwargs.pop("early_stopping_patience", max(3, max_epochs // 4))
+        if len(validation):
+            plan.validation = CellLoader(self.adata_manager, validation, 2 * batch_size)
+            if early_stopping:
+                plan.keep_best, plan.patience = True, patience
+        self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
+
+    @property
+    def n_latent(self) -> int:
+        """The dimension of the latent space."""
+        return self.module.n_latent
+
+    @property
+    def encodes_covariates(self) -> bool:
+        """Whether a cell's latent point depends on its batch and covariates as well as on its counts."""
+        return self.module.encode_covariates
+
+    @property
+    def reference_library_size(self) -> float:
+        """The median total count of the training cells."""
+        return self.module.library_size.item()
+
+    @torch.no_grad()
+    def encode(self, counts: Any, covariates_of: Any = None) -> np.ndarray:
+        """Encode a matrix of counts.
+
+        Parameters
+        ----------
+        counts
+            Cells × the model's genes, dense or sparse.
+        covariates_of
+            As in :meth:`decode`. It matters only if the encoder sees covariates.
+
+        Returns
+        -------
+        Latent points, cells × d.
+        """
+        if counts.shape[1] != self.summary_stats.n_vars:
+            raise ValueError(f"The model has {self.summary_stats.n_vars:,} genes, and the counts {counts.shape[1]:,}.")
+        covariates, codes = self._context(counts.shape[0], covariates_of=covariates_of), []
+        for rows, block in chunks(by_rows(counts)):
+            x = torch.from_numpy(block.toarray()).to(self.module.library_size)
+            codes.append(self.module.encode(x, {key: values[rows] for key, values in covariates.items()}))
+        return torch.cat(codes).cpu().numpy()
+
+    def _context(self, n_cells: int, transform_batch: Any = None, covariates_of: Any = None) -> Covariates:
+        self._require_trained()
+        if covariates_of is None:
+            covariates = self.module.reference_covariates(n_cells)
+        else:
+            covariates = self._covariates(None, covariates_of)
+            if len(covariates[BATCH]) != n_cells:
+                raise ValueError(f"`covariates_of` selects {len(covariates[BATCH])} cells for {n_cells} points.")
+        if transform_batch is not None:
+            batches = self.get_state_registry(BATCH).categorical_mapping.tolist()
+            one_of("transform_batch", transform_batch, batches)
+            covariates[BATCH] = torch.full_like(covariates[BATCH], batches.index(transform_batch))
+        return covariates
+
+    def _in_chunks(
+        self, z: np.ndarray, covariates: Covariates, dtype: torch.dtype, values_per_gene: int = 1
+    ) -> Iterator[tuple[slice, Any, Tensor, Covariates]]:
+        module = self.module if self.module.library_size.dtype == dtype else deepcopy(self.module).to(dtype)
+        step = max(1, CHUNK_VALUES // (values_per_gene * self.summary_stats.n_vars))
+        for start in range(0, len(z), step):
+            rows = slice(start, start + step)
+            chunk = torch.tensor(z[rows], dtype=dtype, device=self.device)
+            yield rows, module, chunk, {key: values[rows] for key, values in covariates.items()}
+
+    @torch.no_grad()
+    def decode(
+        self,
+        z: np.ndarray,
+        library_size: float | np.ndarray | None = None,
+        transform_batch: Any = None,
+        sample_counts: bool = False,
+        seed: int | np.random.Generator | None = 0,
+        covariates_of: Any = None,
+        posterior_spread: bool = False,
+    ) -> np.ndarray:
+        """Decode latent points into expression.
+
+        Parameters
+        ----------
+        z
+            Latent points, cells × d. Float64 points are decoded in float64.
+        library_size
+            Total count, one for all cells or one each. By default :attr:`reference_library_size`.
+        transform_batch
+            The batch to decode in. By default the largest.
+        sample_counts
+            Draw counts from the likelihood instead of returning its means.
+        seed
+            Seed of the draws.
+        covariates_of
+            For each point, a cell of the model's data whose batch and covariates to use.
+        posterior_spread
+            Treat the points as posterior means, and draw each cell's state around its point with the training cells'
+            mean posterior variance. Means alone vary less than the cells that they stand for.
+
+        Returns
+        -------
+        Mean or sampled counts, cells × genes.
+
+        Examples
+        --------
+        >>> means = vae.decode(adata.obsm["X_flatscvi"][:2], library_size=1000)
+        >>> means.sum(axis=1).round().tolist()
+        [1000.0, 1000.0]
+        """
+        precise = getattr(z, "dtype", None) in (np.float64, torch.float64)
+        z = points(z, self.module.n_latent)
+        covariates, rng = self._context(len(z), transform_batch, covariates_of), np.random.default_rng(seed)
+        if posterior_spread:
+            z = z + self.module.posterior_variance.sqrt().cpu().numpy() * rng.normal(size=z.shape)
+        sizes = np.asarray(self.reference_library_size if library_size is None else library_size, dtype=float).ravel()
+        if len(sizes) not in (1, len(z)) or not (np.isfinite(sizes) & (sizes > 0)).all():
+            raise ValueError("`library_size` must be one positive number, or one for each cell.")
+        sizes, shape = np.broadcast_to(sizes, len(z)), (len(z), self.summary_stats.n_vars)
+        fits_in_memory(shape, 8 if precise else 4, "Decode fewer cells at a time.")
+        result = np.empty(shape, np.float64 if precise else np.float32)
+        for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float64 if precise else torch.float32):
+            mean = module.proportions(chunk, context).cpu().numpy() * sizes[rows, None]
+            result[rows] = module.likelihood(context).sample(mean, rng) if sample_counts else mean
+        return result
+
+
+def _split(n_cells: int, train_size: float | None, validation_size: float | None) -> list[np.ndarray]:
+    if n_cells < MIN_CELLS:
+        raise ValueError(f"Training needs at least {MIN_CELLS} cells, and the data has {n_cells}.")
+    if train_size is None:
+        train_size = 1 - (validation_size or min(0.1, MAX_VALIDATION_CELLS / n_cells))
+    if not 0 < train_size <= 1 or not 0 <= (validation_size or 0) <= 1 - train_size + 1e-9:
+        raise ValueError("`train_size` must be in (0, 1], and `train_size + validation_size` at most 1.")
+    n_train = max(2, round(train_size * n_cells))
+    n_validation = n_cells - n_train if validation_size is None else round(validation_size * n_cells)
+    return np.split(np.random.default_rng(fixed_seed()).permutation(n_cells), [n_train, n_train + n_validation])

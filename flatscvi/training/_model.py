@@ -1,0 +1,211 @@
+"""The base of all models: running a plan, and saving and loading safely."""
+
+import logging
+import os
+import signal
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import joblib
+import pandas as pd
+import torch
+from anndata import AnnData
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_only
+from scvi.model.base import BaseModelClass
+
+from flatscvi import _keys
+from flatscvi._checks import whole
+from flatscvi._io import staged, write_h5ad
+from flatscvi._scvi import ResumableTrainer, choose_devices, quietly
+from flatscvi.training._formats import FORMAT_VERSION, check_format, migrate
+from flatscvi.training._plan import Plan, fixed_seed
+
+CHECKPOINTS_PER_RUN = 20
+
+_NOISE = (  # advice about loaders and logging that does not apply to ours
+    ".*does not have many workers",
+    ".*but have no logger configured",
+    ".*It is recommended to use `self.log.*sync_dist",
+    ".*Checkpoint directory .* exists and is not empty",
+    ".*early_stopping was automatically disabled",
+    ".*LeafSpec",
+    ".*AccumulateGrad node's stream does not match",  # CUDA graphs are recorded on a stream of their own
+    ".*Total length of .* across ranks is zero",
+)
+
+
+@contextmanager
+def _keeping_ctrl_c() -> Iterator[None]:
+    """Undo Lightning's ignoring of Ctrl-C after the first one, which outlives the run."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
+
+
+class Model(BaseModelClass):
+    """An scvi-tools model whose training survives faults, and whose files are atomic, versioned and portable."""
+
+    def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
+        super().__init__(adata, registry)
+        self.format_version_ = FORMAT_VERSION
+        self.history_: dict[str, Any] | None = None
+        weakref.finalize(self, self._per_instance_manager_store.pop, self.id, None)
+
+    def _fit(
+        self,
+        plan: Plan,
+        max_epochs: int,
+        accelerator: str,
+        devices: int | list[int] | str,
+        checkpoint_dir: str | os.PathLike | None,
+        trainer_kwargs: dict,
+    ) -> None:
+        """Run a plan. However the run ends, the model holds its best or last good weights and its history."""
+        max_epochs = whole("max_epochs", max_epochs)
+        accelerator, devices, device = choose_devices(accelerator, devices)
+        if not torch.cuda.is_available():  # Lightning's setting makes each optimiser step look for NVIDIA's driver
+            os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+        options: dict = {"logger": False, "limit_val_batches": 0, "use_distributed_sampler": False} | trainer_kwargs
+        options["callbacks"] = list(options.get("callbacks") or [])
+        resume_from = options.pop("ckpt_path", None)
+        plan.signature = joblib.hash((plan.signature, self.init_params_, max_epochs, plan.lr, fixed_seed()))
+        plan.progress["history"] = self._plain_history()  # a checkpoint replaces it, so no epoch is listed twice
+        if checkpoint_dir is not None:
+            every = max(1, max_epochs // CHECKPOINTS_PER_RUN)
+            name = type(self).__name__
+            keeper = ModelCheckpoint(
+                Path(checkpoint_dir),
+                name,
+                every_n_epochs=every,
+                save_on_train_epoch_end=True,
+                enable_version_counter=False,
+            )
+            options["callbacks"].append(keeper)
+            path = Path(checkpoint_dir) / f"{name}.ckpt"
+            resume_from = resume_from or (path if path.exists() else None)
+        if resume_from is not None:
+            logging.getLogger(_keys.LOGGER).info(f"Resuming from {resume_from}.")
+        with warnings.catch_warnings(), _keeping_ctrl_c(), quietly(("lightning.pytorch",)):  # banners and tips
+            for message in _NOISE:
+                warnings.filterwarnings("ignore", message)
+            trainer = ResumableTrainer(max_epochs=max_epochs, accelerator=accelerator, devices=devices, **options)
+            trainer._model = self  # scvi-tools' callbacks look for it
+            try:
+                trainer.fit(plan, ckpt_path=resume_from)
+            except SystemExit:  # how Lightning ends on SIGTERM (with status 0) and on Ctrl-C
+                raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None
+            finally:
+                plan.restore()
+                self.module.eval()
+                self.to_device(device if trainer.world_size == 1 else trainer.strategy.root_device)
+                if plan.progress["history"] or (trainer.global_step and not plan.progress["diverged"]):
+                    self._set_history(plan.progress["history"])
+                    self.is_trained_ = True
+                    self._after_training()
+        if plan.progress["diverged"]:
+            raise RuntimeError(
+                f"The loss became NaN in epoch {trainer.current_epoch}, so training stopped and the model keeps its "
+                "last good weights. "
+                f"Train again with a lower learning rate, such as plan_kwargs={{'lr': {plan.lr / 10:g}}}."
+            )
+
+    def _after_training(self) -> None:
+        """Store whatever is derived from the trained weights."""
+
+    def _plain_history(self) -> dict[str, list[float]]:
+        return {name: frame[name].tolist() for name, frame in (self.history_ or {}).items()}
+
+    def _set_history(self, plain: dict[str, Any]) -> None:
+        self.history_ = {name: pd.DataFrame({name: values}).rename_axis("epoch") for name, values in plain.items()}
+
+    def _get_user_attributes(self) -> list[tuple[str, Any]]:
+        # Built-in types and arrays only: a pickled pandas object doesn't load under another major version.
+        saved = {name: value for name, value in vars(self).items() if name.endswith("_")}
+        return list((saved | {"history_": self._plain_history()}).items())
+
+    @rank_zero_only
+    def save(
+        self,
+        dir_path: str | os.PathLike,
+        prefix: str | None = None,
+        overwrite: bool = False,
+        save_anndata: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Save the model to a folder. An earlier save is replaced only once the new one is complete.
+
+        In a distributed run only the first process writes.
+
+        Parameters
+        ----------
+        dir_path, prefix
+            The folder, and a prefix for its files' names.
+        overwrite
+            Replace a model that is already there.
+        save_anndata
+            Save the data too.
+        **kwargs
+            Arguments of :meth:`scvi.model.SCVI.save`.
+        """
+        if Path(dir_path, f"{prefix or ''}model.pt").exists() and not overwrite:
+            raise ValueError(f"{dir_path} already holds a model. Choose another folder, or pass `overwrite=True`.")
+        if save_anndata and Path(dir_path, f"{prefix or ''}adata.h5ad").exists() and not overwrite:
+            raise ValueError(f"{dir_path} already holds data. Choose another folder, or pass `overwrite=True`.")
+        backed = save_anndata and self.adata is not None and self.adata.isbacked
+        with staged(dir_path) as stage:
+            super().save(str(stage), prefix, overwrite=True, save_anndata=save_anndata and not backed, **kwargs)
+            if backed:  # writing a backed AnnData would point it at the staged file
+                write_h5ad(self.adata, stage / f"{prefix or ''}adata.h5ad")
+
+    @classmethod
+    def load(
+        cls,
+        dir_path: str | os.PathLike,
+        adata: AnnData | None = None,
+        accelerator: str = "auto",
+        device: int | str = "auto",
+        prefix: str | None = None,
+        backup_url: str | None = None,
+    ) -> Self:
+        """Load a saved model, as in scvi-tools. The file is a pickle: load only what you trust.
+
+        Parameters
+        ----------
+        dir_path, prefix
+            The folder, and the prefix that it was saved with.
+        adata
+            The data, unless it was saved with the model. Calls that need no cells work without.
+        accelerator, device
+            Where to put the model.
+        backup_url
+            Where to download the model from if it is not in the folder.
+
+        Returns
+        -------
+        The model.
+        """
+        check_format(dir_path, prefix, backup_url)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Save path contains no saved anndata")  # our models work without
+            model = super().load(str(dir_path), adata, accelerator, device, prefix, backup_url)
+        model._set_history(model.history_)
+        migrate(model)
+        return model
+
+    def _require_trained(self) -> None:
+        if not self.is_trained_:
+            raise ValueError(f"This {type(self).__name__} is not trained. Call `.train()` first.")
+
+    def _require_data(self, adata: AnnData | None = None) -> AnnData:
+        if adata is None and self.adata is None:
+            raise ValueError(f"This {type(self).__name__} was loaded without data. Pass `adata` to `load`.")
+        return self.adata if adata is None else adata
