@@ -63,7 +63,7 @@ def flows() -> None:
 
 
 def fates() -> None:
-    from fitting import many_times
+    from truths import many_times
 
     with tempfile.TemporaryDirectory() as folder:
         z, time, cluster = many_times(100_000, 10)

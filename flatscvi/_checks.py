@@ -17,6 +17,11 @@ def some(values: Iterable[Any], limit: int = 8) -> str:
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit:,} more" if len(shown) > limit else "")
 
 
+def as_list(value: Any) -> list:
+    """Return nothing, one label or several as a list."""
+    return [] if value is None else list(value) if pd.api.types.is_list_like(value) else [value]
+
+
 def obs_column(adata: AnnData, key: str) -> pd.Series:
     """Return ``adata.obs[key]``, or say which columns there are."""
     if key not in adata.obs:

@@ -3,8 +3,9 @@
 LATENT = "X_flatscvi"  # obsm: posterior means in flat coordinates
 VELOCITY = "velocity_flatscvi"  # obsm: latent units per unit of time
 FATES = "fate_probabilities"  # obsm
+FATES_SD = "fate_probabilities_sd"  # obsm: over resampled cells
 GROWTH_PRIOR = "growth_prior"  # obs: log growth per unit of time
-GROWTH_RATE = "growth_rate"  # obs: the same, fitted
+GROWTH_RATE = "growth_rate"  # obs: that, plus the fitted change in share
 TIME = "time_flatscvi"  # obs: the time label read as a number
 
 # Predicted cells

@@ -11,11 +11,37 @@ class Settings:
     min_steps: int = 12  # of a stochastic path over a whole interval
     tolerance: float = 1e-5  # of the ODE solver
     min_pool: int = 2000  # cells among which a population is drawn by growth
-    min_group_cells: int = 5  # at a time point, for a group to count as seen there
-    diffusion: float = 1.0  # of fates
-    max_landmarks: int = 2000  # per time point
-    paths_per_interval: int = 16_000  # in each direction
-    paths_per_arm: int = 192_000  # a long chain needs fewer in each link, since their noise averages out
-    path_neighbours: int = 3  # landmarks at which a path ends
+
+    # Fates
+    diffusion: float = 0.25
+    least_blur: float = 0.25  # of a step, as a share of the squared distance between neighbouring cells
+    sinkhorn_rounds: int = 50
     cell_neighbours: int = 10  # landmarks that stand for another cell
-    balancing_rounds: int = 10
+
+    # Landmarks
+    plan_entries: int = 8_000_000  # in all of an arm's plans, which bounds their time and memory
+    min_landmarks: int = 250
+    max_landmarks: int = 1500
+    min_group_cells: int = 5  # at a time point, for a group to count as seen there
+
+    # Islands
+    max_parts: int = 30
+    part_cells: int = 6
+    separation: float = 4.0  # in standard deviations; the halves of one even population are up to √12 apart
+    bridge: float = 0.65  # the least density between two pieces that touch, over the thinner one's
+    bridge_cells: int = 20  # over which that density is measured
+    prior_cells: int = 10  # that a typical part's spread counts for, in estimating a piece's
+    prior_spread: float = 2.0  # a piece's variance is expected to be this many times a part's
+    least_spread: float = 0.03  # of a part, as a share of the time point's variance
+
+    # Routes
+    reach: int = 3  # nearest cells whose mean is the distance to an island
+    far_moves: float = 4.0  # a route is too long at this many squared moves of its islands,
+    far_spacings: float = 2.0  # plus this many squared distances between their cells
+    distinct: float = 0.75  # a route must be this much shorter than those that its islands were refused
+    room: float = 1 / 3  # the part of an island's share that the other end must have room for
+    shift_gain: float = 1.5  # how many times as well a common shift must fit as none
+    least_route: float = 0.3  # as a share of the later island
+    main_route: float = 0.3  # as a share of the earlier island
+    least_growth: float = 0.1  # of an island that no later cell names
+    widest_prior: float = 0.7  # the standard deviation of prior log growth over one interval, within an island

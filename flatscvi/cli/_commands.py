@@ -11,13 +11,13 @@ import scvi
 from lightning.pytorch.utilities import rank_zero_only
 
 from flatscvi import _keys, datasets, pp, tl
-from flatscvi._checks import one_of
+from flatscvi._checks import as_list, one_of, whole
 from flatscvi._io import read_data, staged, write_csv, write_h5ad
 from flatscvi._scvi import quietly
 from flatscvi.cli._parser import build_parser
 from flatscvi.experiment import Experiment, Keys, clusters, named_batches
 from flatscvi.flow import LatentFlowModel
-from flatscvi.report import Findings, render
+from flatscvi.report import Findings, Question, render
 from flatscvi.vae import FlatSCVI
 
 RUN_FOLDS = 3
@@ -62,15 +62,33 @@ def run(args: Namespace) -> None:
     _run(read_data(args.data), args)
 
 
+def _question(experiment: Experiment, adata: ad.AnnData, reference: Any, args: Namespace) -> Question | None:
+    """Return the fates that the flags ask for, checked."""
+    if args.cluster_key is None:
+        if args.fates or args.end_time or args.resamples:
+            raise ValueError("--fates, --end-time and --resamples need --cluster-key.")
+        return None
+    known = clusters(experiment, adata, args.cluster_key).unique()
+    end_time = None if args.end_time is None else experiment.axis.resolve(args.end_time)
+    experiment.reaching(end_time, reference)
+    if args.resamples is not None:
+        whole("--resamples", args.resamples, 2)
+    fates = {}
+    for text in args.fates or []:
+        name, _, listed = text.partition("=")
+        name, members = (text, [text]) if text in map(str, known) or not listed else (name, listed.split(","))
+        fates[name] = [_named(member, known, "--fates") for member in members]
+    return Question(args.cluster_key, fates=fates or None, end_time=end_time)
+
+
 def _run(source: ad.AnnData, args: Namespace) -> None:
     with quietly():
         scvi.settings.seed = args.seed
     experiment = Experiment.read(source, Keys.among(_flow_keys(args)))
     if not args.allow_confounded_batches:
         experiment.check_batches(named_batches(source, [args.batch_key]))
-    if args.cluster_key:
-        clusters(experiment, source, args.cluster_key)
     reference = _named(args.reference, experiment.courses, "--reference")
+    question = _question(experiment, source, reference, args)
     settings, checkpoints = _settings(args), args.out / UNFINISHED
     results = None
     if args.holdout:
@@ -94,7 +112,7 @@ def _run(source: ad.AnnData, args: Namespace) -> None:
     _say("Training the flow.")
     _train(flow, args, checkpoints)
     _say("Computing the results.")
-    _write_run(flow, vae, reference, results, args)
+    _write_run(flow, vae, args, question=question, reference=reference, holdout=results)
 
 
 def _train(model: FlatSCVI | LatentFlowModel, args: Namespace, checkpoints: Path, **kwargs: Any) -> None:
@@ -108,13 +126,14 @@ def _train(model: FlatSCVI | LatentFlowModel, args: Namespace, checkpoints: Path
 
 
 @rank_zero_only
-def _write_run(flow: LatentFlowModel, vae: FlatSCVI, reference: Any, results: Any, args: Namespace) -> None:
-    findings, adata = Findings.collect(flow, vae, args.cluster_key, reference, results), flow.adata
+def _write_run(flow: LatentFlowModel, vae: FlatSCVI, args: Namespace, **asked: Any) -> None:
+    findings, adata = Findings.collect(flow, vae, n_resamples=args.resamples, **asked), flow.adata
     adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.experiment.cells.time, findings.velocity
     if flow.dynamics.grows:
         adata.obs[_keys.GROWTH_RATE] = flow.get_growth_rate()
-    if findings.fates is not None:
-        adata.obsm[_keys.FATES] = findings.fates.rename(columns=lambda fate: str(fate).replace("/", "|"))  # HDF5 paths
+    for key, frame in {_keys.FATES: findings.fates, _keys.FATES_SD: findings.fates_sd}.items():
+        if frame is not None:
+            adata.obsm[key] = frame.rename(columns=lambda fate: str(fate).replace("/", "|"))  # HDF5 paths
     tables = {"drivers.csv": findings.drivers, "arms.csv": findings.comparison, "holdout.csv": findings.holdout}
     options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False}
     options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
@@ -146,7 +165,8 @@ def predict(args: Namespace) -> None:
         vae = FlatSCVI.load(args.run / "vae", adata, accelerator=args.accelerator)
         flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
     condition = _named(args.condition, flow.conditions, "--condition")
-    group = _named(args.group, set(flow.experiment.cells.group) - {None}, "--group")
+    groups = {", ".join(map(str, as_list(group))): group for group in flow.experiment.groups if group is not None}
+    group = None if args.group is None else groups[_named(", ".join(args.group), groups, "--group")]
     times = dict.fromkeys(map(flow.experiment.axis.resolve, args.time))
     parts = [
         tl.predict(flow, vae, t, n_cells=args.n_cells, condition=condition, group=group, seed=args.seed) for t in times

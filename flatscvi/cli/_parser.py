@@ -45,7 +45,12 @@ def _add_data(parser: ArgumentParser) -> None:
     add("--allow-confounded-batches", action="store_true", help="accept batches that each belong to one time")
     add("--condition-key", metavar="KEY", help="obs column of treatment arms")
     add("--sample-key", metavar="KEY", help="obs column of replicates, over which arms are compared")
-    add("--couple-within", metavar="KEY", help="obs column of groups that cells can't leave: donors, sort gates")
+    add(
+        "--couple-within",
+        action="append",
+        metavar="KEY",
+        help="obs column of groups that cells can't leave, such as donors; repeat it for several",
+    )
     add("--growth-key", metavar="KEY", help="obs column of prior log growth per unit of time")
     add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, keep the most variable (2000)")
 
@@ -56,7 +61,7 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10)")
     paths = ["smooth", "linear", "spline"]
     add("--interpolation", choices=paths, default="smooth", help="paths between time points (smooth)")
-    add("--balanced", action="store_true", help="explain all change by movement, and none by growth")
+    add("--balanced", action="store_true", help="explain all change by movement, and none by a change in share")
     add("--max-epochs", type=int, metavar="N", help="length of the VAE's training (chosen from the number of cells)")
     add("--seed", type=int, default=0, help="seed of everything (0)")
     add("--accelerator", default="auto", help="auto, cpu, gpu or mps")
@@ -82,6 +87,14 @@ def build_parser() -> ArgumentParser:
     _add_data(run)
     add = run.add_argument_group("questions").add_argument
     add("--cluster-key", metavar="KEY", help="obs column of clusters: adds fates and driver genes")
+    add(
+        "--fates",
+        nargs="+",
+        metavar="FATE",
+        help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER (each final cluster)",
+    )
+    add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
+    add("--resamples", type=int, metavar="N", help="also give the fates' spread over this many resamples of the cells")
     add("--reference", metavar="ARM", help="the arm that others are compared with (the first time point's)")
     add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
     _add_training(run)
@@ -93,7 +106,7 @@ def build_parser() -> ArgumentParser:
     add("--out", type=_path, required=True, metavar="FILE", help=".h5ad file to write")
     add("--n-cells", type=int, metavar="N", help="cells per time (about as many as were observed)")
     add("--condition", help="the arm, if there are several")
-    add("--group", help="one of the --couple-within groups")
+    add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
     add("--cluster-key", metavar="KEY", help="label the predicted cells from this obs column")
     add("--seed", type=int, default=0, help="(0)")
     add("--accelerator", default="auto", help="auto, cpu, gpu or mps")

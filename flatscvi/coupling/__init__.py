@@ -1,6 +1,7 @@
-"""Who descends from whom over one interval."""
+"""Who descends from whom over each interval."""
 
-from flatscvi.coupling._blocks import BlockTransport
-from flatscvi.coupling._coupling import FROM_SOURCE, FROM_TARGET, Coupling, Matches
+from flatscvi.coupling._coupling import Coupling, Landmarks, Link
+from flatscvi.coupling._islands import large_islands
+from flatscvi.coupling._transport import IslandTransport
 
-__all__ = ["FROM_SOURCE", "FROM_TARGET", "BlockTransport", "Coupling", "Matches"]
+__all__ = ["Coupling", "IslandTransport", "Landmarks", "Link", "large_islands"]

@@ -1,27 +1,55 @@
-"""What the flow asks of a coupling."""
+"""What the flow and the chain ask of a coupling."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
-
-from flatscvi.experiment import Segment
-
-FROM_SOURCE, FROM_TARGET = 0, 1
+from scipy import sparse
 
 
-class Matches(NamedTuple):
-    """Two sets of pairs of cells: ``FROM_SOURCE`` is spread evenly over the earlier cells, ``FROM_TARGET`` the later.
+@dataclass(frozen=True)
+class Landmarks:
+    """Weighted cells that stand for a time point.
 
-    They differ when cells grow or groups change in size. A mixture of both, weighted by nearness, gives the right
-    population at each end.
+    A cell that has no descendants at the next time point is carried on to it, in case a later one has them. The
+    carried landmarks come last.
     """
 
-    ends: np.ndarray  # 2 × pairs × (source, target): positions among the experiment's cells
-    log_growth: np.ndarray  # of each source in the first set, over the interval
+    rows: np.ndarray  # positions among the experiment's cells
+    weight: np.ndarray  # the number of cells that each stands for
+    group: np.ndarray  # its group's code, or −1 if that group is too small here
+    island: np.ndarray
+    carried: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: np.ndarray) -> Self:
+        return type(self)(**{name: values[chosen] for name, values in vars(self).items()})
+
+    def __add__(self, other: Self) -> Self:
+        """Join two sets, whose islands stay apart."""
+        theirs = vars(other) | {"island": other.island + self.island.max(initial=-1) + 1}
+        return type(self)(**{name: np.concatenate([ours, theirs[name]]) for name, ours in vars(self).items()})
+
+
+class Link(NamedTuple):
+    """How one time point's landmarks lead to the next one's."""
+
+    forward: sparse.csr_array  # earlier × later: descendants, so that a row sums to the cell's relative growth
+    backward: sparse.csr_array  # later × earlier: the probability of each ancestor; empty for a cell with none
 
 
 class Coupling(Protocol):
-    """Matches the cells at the two ends of an interval. Threads share it."""
+    """Couples the consecutive time points of one arm."""
 
-    def match(self, segment: Segment, n_pairs: int, rng: np.random.Generator) -> Matches:
-        """Draw ``n_pairs`` pairs for each set."""
+    @property
+    def landmarks(self) -> list[Landmarks]:
+        """Each time point's."""
+
+    @property
+    def log_growth(self) -> list[np.ndarray]:
+        """For each interval, the log growth of its earlier landmarks, as far as the data supports it."""
+
+    def link(self, k: int, variance: float | None = None) -> Link:
+        """Return interval ``k``'s plan: exact, or with noise that adds ``variance`` to each latent axis."""

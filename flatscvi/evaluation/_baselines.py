@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 from flatscvi._counts import normalised, row_sums
 from flatscvi.evaluation._folds import Fold, Target
 from flatscvi.evaluation._scorer import N_CELLS, PCA_CELLS, Prediction, at_most, thin
-from flatscvi.transport import draw_partners, exact_plan
+from flatscvi.transport import draw_partners, solve_exact
 
 
 def _observed(fold: Fold, rows: np.ndarray) -> Prediction:
@@ -44,7 +44,7 @@ def pca_ot(fold: Fold, target: Target, rng: np.random.Generator) -> Prediction:
     training = logged(at_most(target.training, PCA_CELLS, rng))
     basis = PCA(min(30, *training.shape), svd_solver="randomized", random_state=0).fit(training)
     earlier, later = at_most(target.earlier, N_CELLS, rng), at_most(target.later, N_CELLS, rng)
-    plan = exact_plan(cdist(basis.transform(logged(earlier)), basis.transform(logged(later)), "sqeuclidean"))
+    plan = solve_exact(cdist(basis.transform(logged(earlier)), basis.transform(logged(later)), "sqeuclidean")).plan
     rows = np.arange(N_CELLS) % len(earlier)
     x0, x1, s = fold.counts[earlier[rows]], fold.counts[later[draw_partners(plan, rows, rng)]], target.fraction
     return Prediction(lambda depth, rng: thin(x0, depth, rng, 1 - s) + thin(x1, depth, rng, s))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from flatscvi._checks import as_list
 from flatscvi.experiment import Experiment
 from flatscvi.pp._genes import cut_to_variable_genes
 
@@ -72,11 +73,12 @@ def targets(experiment: Experiment, time: float) -> list[Target]:
             continue
         k = course.knot(time)
         start, end = course.times[k - 1], course.times[k + 1]
-        for group in sorted(set(cells.group[course.populations[k]]), key=str):
-            of_group = [rows[cells.group[rows] == group] for rows in course.populations]
+        for group in sorted(experiment.groups, key=str):
+            inside = experiment.in_group(group)
+            of_group = [rows[inside[rows]] for rows in course.populations]
             earlier, held, later = of_group[k - 1 : k + 2]
             if min(len(earlier), len(held), len(later)) >= MIN_CELLS:
-                name = " / ".join(str(label) for label in (condition, group) if label is not None) or "all"
+                name = " / ".join(str(label) for label in (condition, *as_list(group)) if label is not None) or "all"
                 rest = np.concatenate(of_group[:k] + of_group[k + 1 :])
                 rows = {"held": held, "earlier": earlier, "later": later, "training": rest}
                 found.append(

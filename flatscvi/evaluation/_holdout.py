@@ -44,7 +44,7 @@ def holdout(
     continuous_covariate_keys: list[str] | None = None,
     time_map: Mapping[Any, float] | None = None,
     condition_key: str | None = None,
-    couple_within: str | None = None,
+    couple_within: str | Sequence[str] | None = None,
     sample_key: str | None = None,
     growth_key: str | None = None,
     allow_confounded_batches: bool = False,

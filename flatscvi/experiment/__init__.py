@@ -3,12 +3,13 @@
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import named_batches, registered_batches
 from flatscvi.experiment._cells import Cells, Keys
-from flatscvi.experiment._course import Course, Part, Segment, typical_gap
+from flatscvi.experiment._course import THIN_CELLS, Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._match import Join, check_embedding, clusters, locate, read_points
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
+    "THIN_CELLS",
     "Cells",
     "Course",
     "Decoder",
@@ -16,7 +17,6 @@ __all__ = [
     "Experiment",
     "Join",
     "Keys",
-    "Part",
     "Segment",
     "SmoothDecoder",
     "TimeAxis",

@@ -1,6 +1,6 @@
 """What is known about each cell."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from flatscvi._checks import obs_column, points, some
+from flatscvi._checks import as_list, obs_column, points, some
 from flatscvi._labels import plain
 from flatscvi.experiment._axis import TimeAxis
 
@@ -23,7 +23,7 @@ class Keys:
     latent_key: str | None = None  # none until there is an embedding
     time_map: Mapping[Any, float] | None = None
     condition_key: str | None = None
-    couple_within: str | None = None
+    couple_within: str | Sequence[str] | None = None
     sample_key: str | None = None
     growth_key: str | None = None
 
@@ -33,9 +33,14 @@ class Keys:
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
 
     @property
+    def groups(self) -> list[str]:
+        """The ``obs`` columns of ``couple_within``."""
+        return as_list(self.couple_within)
+
+    @property
     def columns(self) -> list[str]:
         """The ``obs`` columns of the design, other than time."""
-        named = [self.condition_key, self.couple_within, self.sample_key, self.growth_key]
+        named = [self.condition_key, *self.groups, self.sample_key, self.growth_key]
         return [key for key in named if key is not None]
 
 
@@ -62,6 +67,12 @@ def read_labels(adata: AnnData, key: str | None, allow_missing: bool = False) ->
     return np.array([*map(plain, labels), None], dtype=object)[codes]
 
 
+def _read_groups(adata: AnnData, keys: list[str]) -> np.ndarray:
+    if len(keys) < 2:
+        return read_labels(adata, keys[0] if keys else None)
+    return np.fromiter(zip(*(read_labels(adata, key) for key in keys), strict=True), dtype=object)
+
+
 @dataclass(frozen=True)
 class Cells:
     """Arrays with an entry per cell. The flow keeps a copy, so that it can sample without the data."""
@@ -85,7 +96,7 @@ class Cells:
             z=np.empty((adata.n_obs, 0)) if keys.latent_key is None else read_latent(adata, keys.latent_key).copy(),
             time=axis.times_of(obs_column(adata, keys.time_key)),
             condition=read_labels(adata, keys.condition_key, allow_missing=True),
-            group=read_labels(adata, keys.couple_within),
+            group=_read_groups(adata, keys.groups),
             sample=read_labels(adata, keys.sample_key),
             growth_prior=growth.copy(),
         )

@@ -1,11 +1,13 @@
 """One arm of an experiment: its time points, and the intervals between them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from flatscvi._checks import some
+
+THIN_CELLS = 100  # under which a population's shape is mostly sampling noise
 
 
 def typical_gap(times: np.ndarray) -> float:
@@ -17,15 +19,6 @@ def typical_gap(times: np.ndarray) -> float:
     return float(np.median(gaps[gaps >= np.minimum(padded[:-2], padded[2:]) / 4]))
 
 
-class Part(NamedTuple):
-    """Cells that are coupled with each other."""
-
-    source: np.ndarray
-    target: np.ndarray
-    forward: bool = True  # whether this part says where its source cells go
-    backward: bool = True  # whether it says where its target cells came from
-
-
 @dataclass(frozen=True)
 class Segment:
     """One interval of one arm."""
@@ -33,7 +26,6 @@ class Segment:
     number: int
     start: float
     end: float
-    parts: list[Part]
 
     @property
     def gap(self) -> float:
@@ -59,6 +51,10 @@ class Course:
     def rows(self) -> np.ndarray:
         """The positions of all the arm's cells, in order."""
         return np.sort(np.concatenate(self.populations))
+
+    def end(self, time: float | None) -> int:
+        """Return the position of an observed time, by default the last."""
+        return len(self.segments) if time is None else self.knot(time)
 
     def covers(self, time: float) -> bool:
         """Return whether a time is within the observed range."""
@@ -104,6 +100,12 @@ class Course:
         else:
             margin = max(self.window - segment.gap, 0) / 2
             low, high = segment.start - margin, segment.end + margin
+        # A thin time point's noise cancels between the intervals on its two sides, so the window takes in both.
+        sizes = np.array([len(rows) for rows in self.populations])
+        thin = (sizes[1:-1] < THIN_CELLS) & (4 * sizes[1:-1] < np.minimum(sizes[:-2], sizes[2:]))
+        for k in np.flatnonzero(thin) + 1:
+            before, after = self.times[k - 1], self.times[k + 1]
+            low, high = before if before < low < after else low, after if before < high < after else high
         return max(low, self.times[0]), min(high, self.times[-1])
 
     def growth_window(self, time: float) -> tuple[float, float]:

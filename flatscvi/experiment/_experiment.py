@@ -1,5 +1,6 @@
 """The design of an experiment: which populations follow which, in each arm."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -10,11 +11,10 @@ import pandas as pd
 from anndata import AnnData
 
 from flatscvi._checks import obs_column, one_of, some
-from flatscvi._settings import Settings
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import unconfounded
 from flatscvi.experiment._cells import Cells, Keys
-from flatscvi.experiment._course import Course, Part, Segment
+from flatscvi.experiment._course import Course, Segment
 
 MAX_SEGMENTS = 1000
 MAX_LOG_GROWTH = 30.0
@@ -26,14 +26,10 @@ class Experiment:
     An arm first seen after the first time point starts from the cells that came before the arms parted: the leading
     time points that hold only the first one's label, or else all of the first one. A label seen only there, or a
     missing one, marks pre-treatment cells and is not an arm.
-
-    A group with under ``min_group_cells`` at a time point counts as not seen there.
     """
 
-    def __init__(
-        self, keys: Keys, axis: TimeAxis, cells: Cells, min_group_cells: int = Settings.min_group_cells
-    ) -> None:
-        self.keys, self.axis, self.cells, self._min_group_cells = keys, axis, cells, min_group_cells
+    def __init__(self, keys: Keys, axis: TimeAxis, cells: Cells) -> None:
+        self.keys, self.axis, self.cells = keys, axis, cells
         self.times = times = np.unique(cells.time)
         if len(times) < 2:
             raise ValueError(f"A flow needs at least two time points, and the data has only {some(times)}.")
@@ -52,17 +48,16 @@ class Experiment:
         for arm in sorted(later or labels[times[0]], key=str):
             own = {t: rows[cells.condition[rows] == arm] for t, rows in at.items() if arm in labels[t]}
             self._add_arm(arm, {t: at[t] for t in times[:n_shared]} | own)
-        _check_growth(cells, self.segments)
 
     def _add_arm(self, arm: Any, populations: dict[float, np.ndarray]) -> None:
         _check_sizes(populations, arm)
         first = len(self.segments)
         for start, end in pairwise(populations):
-            parts = _parts(self.cells.group, populations[start], populations[end], self._min_group_cells)
-            self.segments.append(Segment(len(self.segments), start, end, parts))
+            self.segments.append(Segment(len(self.segments), start, end))
         if len(self.segments) > MAX_SEGMENTS:
             raise ValueError(f"The arms have over {MAX_SEGMENTS:,} intervals in all. Fit a flow to fewer arms.")
         self.courses[arm] = Course(arm, np.array(list(populations)), list(populations.values()), self.segments[first:])
+        _check_growth(self.cells, self.courses[arm])
 
     @classmethod
     def read(cls, adata: AnnData, keys: Keys) -> Self:
@@ -72,13 +67,54 @@ class Experiment:
 
     def subset(self, rows: np.ndarray) -> Self:
         """Return the experiment of some of the cells."""
-        return type(self)(self.keys, self.axis, self.cells.subset(rows), self._min_group_cells)
+        return type(self)(self.keys, self.axis, self.cells.subset(rows))
 
     def check_batches(self, batches: Mapping[str, Any], without: float | None = None) -> None:
         """Refuse batches (labels per cell) whose correction would erase time, once ``without`` is left out."""
         kept = self.cells.time != without
         for name, labels in batches.items():
             unconfounded(np.asarray(labels)[kept], self.cells.time[kept], name)
+
+    def check_groups(self, min_cells: int) -> None:
+        """Warn if most cells are in groups that the next time point lacks, so that the groups hardly matter."""
+        held = []
+        for course in self.courses.values():
+            for before, after in pairwise(self.groups_of(rows, min_cells) for rows in course.populations):
+                held.append((before >= 0) & np.isin(before, after))
+        if self.keys.groups and (share := np.concatenate(held).mean()) < 0.5:
+            warnings.warn(
+                f"`couple_within` has no effect on {1 - share:.0%} of the cells: their groups are too small, or are "
+                f"seen at one time only. A group needs {min_cells} cells at both ends of an interval; the other cells "
+                "are coupled with the whole population.",
+                stacklevel=3,
+            )
+
+    @cached_property
+    def _groups(self) -> tuple[np.ndarray, list]:
+        codes, labels = pd.factorize(self.cells.group)
+        return (codes, list(labels)) if len(labels) else (codes + 1, [None])
+
+    @property
+    def groups(self) -> list:
+        """The groups, each a label or, with several columns, a tuple of them. Without any, there is one: None."""
+        return self._groups[1]
+
+    @property
+    def group_codes(self) -> np.ndarray:
+        """Each cell's place in :attr:`groups`."""
+        return self._groups[0]
+
+    def groups_of(self, rows: np.ndarray, min_cells: int) -> np.ndarray:
+        """Return some cells' group codes, with −1 for groups that have under ``min_cells`` among them."""
+        codes = self.group_codes[rows]
+        return np.where(np.bincount(codes)[codes] >= min(min_cells, len(rows)), codes, -1)
+
+    def in_group(self, group: Any) -> np.ndarray:
+        """Return which cells are in a group."""
+        if isinstance(group, list | tuple):
+            group = tuple(group) if len(group) != 1 else group[0]
+        one_of("group", group, sorted(self.groups, key=str), "Groups are those of `couple_within`.")
+        return self.group_codes == self.groups.index(group)
 
     @property
     def conditions(self) -> list:
@@ -121,6 +157,19 @@ class Experiment:
         """Return the positions of an arm's cells, with the pre-treatment ones, or by default of all cells."""
         return np.arange(len(self.cells.time)) if condition is None else self.course(condition).rows
 
+    def reaching(self, time: float | None, condition: Any = None) -> list[Course]:
+        """Return an arm, or by default every arm that has cells at ``time``. None stands for each arm's last."""
+        courses = list(self.courses.values()) if condition is None else [self.course(condition)]
+        found = [course for course in courses if time is None or time in course.times]
+        if not found:
+            courses[0].end(time)  # raises, and lists the time points
+        return found
+
+    def rows_until(self, time: float | None, condition: Any = None) -> np.ndarray:
+        """Return the positions of those arms' cells, up to that time."""
+        courses = self.reaching(time, condition)
+        return np.unique(np.concatenate([rows for c in courses for rows in c.populations[: c.end(time) + 1]]))
+
     def courses_of(self, label: Any, time: float) -> list[Course]:
         """Return the arm of a cell with this label, or every arm for a pre-treatment cell."""
         if label in self.courses:
@@ -157,7 +206,7 @@ class Experiment:
         z: np.ndarray | None = None,
         condition: Any = None,
     ) -> np.ndarray:
-        """Apply :meth:`evaluate` to cells, or to the points ``z`` with those cells' times and arms."""
+        """Apply :meth:`evaluate` to cells, at their own times and in their own arms. ``z`` replaces their points."""
         cells = self.cells
         z = cells.z[rows] if z is None else z
         return self.evaluate(function, z, times=cells.time[rows], labels=cells.condition[rows], condition=condition)
@@ -173,25 +222,11 @@ def _check_sizes(populations: dict[float, np.ndarray], arm: Any) -> None:
             )
 
 
-def _check_growth(cells: Cells, segments: list[Segment]) -> None:
-    for segment in segments:
-        rate = max(np.abs(cells.growth_prior[part.source]).max() for part in segment.parts)
+def _check_growth(cells: Cells, course: Course) -> None:
+    for segment, rows in zip(course.segments, course.populations, strict=False):
+        rate = np.abs(cells.growth_prior[rows]).max()
         if rate * segment.gap > MAX_LOG_GROWTH:
             raise ValueError(
                 f"The growth prior implies a factor of e^{rate * segment.gap:.0f} from time {segment.start:g} to "
                 f"{segment.end:g}. `growth_key` must hold log growth per unit of the time column: check its unit."
             )
-
-
-def _parts(group: np.ndarray, source: np.ndarray, target: np.ndarray, min_cells: int) -> list[Part]:
-    """Couple within each group that was seen at both times. Other cells are coupled with the whole population."""
-    codes = pd.factorize(np.concatenate([group[source], group[target]]))[0] + 1
-    before, after = np.split(codes, [len(source)])
-    sizes = np.minimum(*(np.bincount(side, minlength=codes.max() + 1) for side in (before, after)))
-    matched = np.flatnonzero(sizes >= min_cells)
-    if not len(matched):
-        return [Part(source, target)]
-    parts = [Part(source[before == code], target[after == code]) for code in matched]
-    parts.append(Part(source[~np.isin(before, matched)], target, backward=False))
-    parts.append(Part(source, target[~np.isin(after, matched)], forward=False))
-    return [part for part in parts if len(part.source) and len(part.target)]

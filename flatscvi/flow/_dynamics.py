@@ -18,6 +18,13 @@ MAX_DIFFUSION = 100.0
 CHUNK_CELLS = 65_536
 
 
+def check_diffusion(diffusion: float) -> float:
+    """Return a diffusion that is within the limit."""
+    if non_negative("diffusion", diffusion) > MAX_DIFFUSION:
+        raise ValueError(f"`diffusion` is relative to the cells' own spread, and at most {MAX_DIFFUSION:g}.")
+    return float(diffusion)
+
+
 @dataclass(frozen=True)
 class NetworkDynamics:
     """The :class:`~flatscvi.experiment.Dynamics` of a flow's networks."""
@@ -39,8 +46,7 @@ class NetworkDynamics:
         self, z: np.ndarray, course: Course, start: float, end: float, *, diffusion: float = 0.0, seed: Any = 0
     ) -> np.ndarray:
         """Return where points at time ``start`` are at time ``end``."""
-        if non_negative("diffusion", diffusion) > MAX_DIFFUSION:
-            raise ValueError(f"`diffusion` is relative to the cells' own spread, and at most {MAX_DIFFUSION:g}.")
+        diffusion = check_diffusion(diffusion)
         x = x0 = self._state(z)
         generator = torch.Generator(x.device).manual_seed(int(np.random.default_rng(seed).integers(2**62)))
         for segment, entry, leave in course.walk(start, end):

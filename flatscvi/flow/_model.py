@@ -12,11 +12,11 @@ from anndata import AnnData
 from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
-from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, points, positions, whole
 from flatscvi._labels import plain
 from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, quietly
 from flatscvi._settings import Settings
-from flatscvi.coupling import BlockTransport
+from flatscvi.coupling import Coupling, IslandTransport
 from flatscvi.experiment import (
     Cells,
     Course,
@@ -27,7 +27,7 @@ from flatscvi.experiment import (
     read_points,
     registered_batches,
 )
-from flatscvi.flow._dynamics import NetworkDynamics
+from flatscvi.flow._dynamics import NetworkDynamics, check_diffusion
 from flatscvi.flow._module import FlowModule
 from flatscvi.flow._pairs import draw_pairs
 from flatscvi.flow._population import population, source_shares
@@ -36,8 +36,6 @@ from flatscvi.lineage import Lineage
 from flatscvi.training import Model, fixed_seed
 
 logger = logging.getLogger(_keys.LOGGER)
-
-LONG_COURSE = 12  # intervals in a row
 
 
 class LatentFlowModel(Model):
@@ -55,10 +53,10 @@ class LatentFlowModel(Model):
     sigma
         Noise around the paths (Eq. 9), as a share of the latent's standard deviation.
     unbalanced
-        Let cells grow and die, so that a change in composition need not be explained by movement.
+        Let populations that don't touch change in share, be lost or be new, so that a change in what was sampled is
+        not explained by movement.
     growth_penalty
-        How much unbalanced couplings charge for growth that departs from the prior. Large values approach balanced.
-        Beyond 12 intervals it is raised with the square of their number.
+        The price of a change in share that departs from the prior. Values in the hundreds approach balanced.
     n_hidden, n_layers
         Size of the velocity network.
     registry
@@ -88,7 +86,7 @@ class LatentFlowModel(Model):
         one_of("unbalanced", unbalanced, [True, False])
         if non_negative("growth_penalty", growth_penalty) < 0.01:
             raise ValueError("`growth_penalty` must be at least 0.01.")
-        self._interpolation, self._unbalanced, self._growth_penalty = interpolation, unbalanced, growth_penalty
+        self._interpolation, self._relaxation = interpolation, growth_penalty if unbalanced else None
         self._network = (whole("n_hidden", n_hidden), whole("n_layers", n_layers), non_negative("sigma", sigma))
         self._grows = unbalanced or self.get_setup_arg("growth_key") is not None
         self._model_summary_string = (
@@ -97,14 +95,14 @@ class LatentFlowModel(Model):
         )
         self.init_params_ = self._get_init_params(locals())
         self._keys, self._axis = Keys.among(self.registry_["setup_args"]), TimeField.saved_axis(self.registry_)
-        self._settings = Settings()
-        self._lineages: dict[tuple, Lineage] = {}
+        self.settings_ = asdict(Settings())
+        self._couplings: dict[tuple, Coupling] = {}
+        self._lineages: dict[Any, tuple[Any, Lineage | None]] = {}
         if registry is None:  # a loaded model gets its cells from the file
             self.cells_ = vars(Cells.read(adata, self._keys, self._axis))
 
-    # scvi-tools saves the attributes whose names end in an underscore, and sets them again in this order on loading.
     def _get_user_attributes(self) -> list[tuple[str, Any]]:
-        return [*super()._get_user_attributes(), ("cells_", self.cells_), ("settings_", self.settings_)]
+        return [*super()._get_user_attributes(), ("cells_", self.cells_)]
 
     @property
     def cells_(self) -> dict[str, np.ndarray]:
@@ -114,19 +112,13 @@ class LatentFlowModel(Model):
     @cells_.setter
     def cells_(self, arrays: dict[str, Any]) -> None:
         cells = Cells(**{name: np.asarray(values) for name, values in arrays.items()})
-        self._experiment = Experiment(self._keys, self._axis, cells, self._settings.min_group_cells)
+        self._experiment = Experiment(self._keys, self._axis, cells)
         self._experiment.scale  # noqa: B018 (refuses an embedding with no spread)
         self.module = FlowModule(cells.z.shape[1], len(self._experiment.segments), *self._network, grows=self._grows)
 
     @property
-    def settings_(self) -> dict[str, Any]:
-        """The constants that this flow's answers depend on."""
-        return asdict(self._settings)
-
-    @settings_.setter
-    def settings_(self, values: dict[str, Any]) -> None:
-        self._settings = Settings(**values)
-        self._experiment = Experiment(self._keys, self._axis, self._experiment.cells, self._settings.min_group_cells)
+    def _settings(self) -> Settings:
+        return Settings(**self.settings_)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the data's genes, for scvi-tools' file format. The flow itself uses none."""
@@ -140,7 +132,7 @@ class LatentFlowModel(Model):
         latent_key: str = _keys.LATENT,
         time_map: Mapping[Any, float] | None = None,
         condition_key: str | None = None,
-        couple_within: str | None = None,
+        couple_within: str | Sequence[str] | None = None,
         sample_key: str | None = None,
         growth_key: str | None = None,
         allow_confounded_batches: bool = False,
@@ -161,7 +153,8 @@ class LatentFlowModel(Model):
         condition_key
             ``obs`` column of treatment arms. Each has its own flow, and they may share pre-treatment cells.
         couple_within
-            ``obs`` column of groups that cells cannot leave, such as donors, cell lines or sort gates.
+            ``obs`` column of groups that cells cannot leave, such as donors, cell lines or sort gates. With several
+            columns, a group is a combination of their labels.
         sample_key
             ``obs`` column of replicates, over which arms are compared.
         growth_key
@@ -176,6 +169,9 @@ class LatentFlowModel(Model):
         It writes only scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``.
         """
         time_map = None if time_map is None else {plain(label): plain(time) for label, time in time_map.items()}
+        couple_within = (
+            couple_within if couple_within is None or isinstance(couple_within, str) else list(couple_within)
+        )
         setup_method_args = cls._get_setup_method_args(**locals())
         if saved := kwargs.get("source_registry"):  # the model has its own cells: the data only adds their annotations
             axis = TimeField.saved_axis(saved)
@@ -183,9 +179,11 @@ class LatentFlowModel(Model):
             experiment = Experiment.read(adata, Keys.among(setup_method_args["setup_args"]))
             if not allow_confounded_batches:
                 experiment.check_batches(registered_batches(adata))
+            experiment.check_groups(Settings.min_group_cells)
             axis = experiment.axis
             logger.info(axis.describe())
-        columns = {"condition": condition_key, "group": couple_within, "sample": sample_key, "growth": growth_key}
+        columns = {"condition": condition_key, "sample": sample_key, "growth": growth_key}
+        columns |= {f"group {key}": key for key in as_list(couple_within)}
         anndata_fields = [TimeField(time_key, axis), *(ColumnField(*column) for column in columns.items())]
         if not saved or latent_key in adata.obsm:
             anndata_fields.append(ObsmField("latent", latent_key, correct_data_format=False))
@@ -224,19 +222,20 @@ class LatentFlowModel(Model):
         experiment, seed = self._experiment, fixed_seed()
         n_segments = len(experiment.segments)
         batch_size = default_batch_size(n_segments) if batch_size is None else whole("batch_size", batch_size)
-        # Each interval reads a little noise as growth, and adds a little error. Along a long course they would compound
-        # and fling cells out of the data, so there growth costs more and the field is kept smoother.
-        length = max(1, max(len(course.segments) for course in experiment.courses.values()) / LONG_COURSE)
-        relaxation = length**2 * self._growth_penalty if self._unbalanced else None
-        pairs = draw_pairs(experiment, BlockTransport(experiment, relaxation, seed), self._interpolation, seed)
-        options = {"weight_decay": float(np.interp(length, [1, 2], [0.01, 0.3]))} | (plan_kwargs or {})
-        plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **options)
+        couplings = {arm: self._coupling(course, seed=0) for arm, course in experiment.courses.items()}
+        pairs = draw_pairs(experiment, couplings, self._interpolation, seed)
+        plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **plan_kwargs or {})
         plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = default_epochs(n_segments, batch_size) if max_epochs is None else max_epochs
         self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
 
-    def _after_training(self) -> None:
-        self._lineages = {}
+    def _coupling(self, course: Course, seed: int | None, resample: bool = False) -> Coupling:
+        """Return an arm's coupling. That of seed 0, which the networks follow and fates default to, is kept."""
+        key = (course.condition, seed, resample)
+        coupling = self._couplings.get(key) or IslandTransport(
+            self._experiment, course, self._settings, relaxation=self._relaxation, seed=seed, resample=resample
+        )
+        return self._couplings.setdefault(key, coupling) if seed == 0 and not resample else coupling
 
     @property
     def time_points(self) -> dict[Any, float]:
@@ -338,10 +337,11 @@ class LatentFlowModel(Model):
         time: Any = None,
         condition: Any = None,
     ) -> np.ndarray:
-        """Return each cell's fitted log growth per unit of time, over the interval that follows it (or the last one).
+        """Return how fast each cell's population changes in share, as a log per unit of time, plus any growth prior.
 
-        Snapshots show only which cells outgrow the others. The overall level comes from the prior; without one, the
-        population's size counts as constant, and rates compare only within an interval.
+        It is taken over the interval that follows the cell, or the last one. A change in share may be division or
+        death, but also dissociation, sorting or migration into the tissue; what sampling noise could explain is shrunk
+        away. The overall level comes from the prior. Without one, rates compare only within an interval and group.
 
         Parameters
         ----------
@@ -447,7 +447,7 @@ class LatentFlowModel(Model):
         n_cells
             By default about as many as the neighbouring time points have.
         condition, group
-            An arm, and one of the ``couple_within`` groups.
+            An arm, and one of the ``couple_within`` groups: a label, or with several columns a tuple of them.
         start_time
             Push this time point's cells only.
         seed
@@ -467,26 +467,19 @@ class LatentFlowModel(Model):
         (100, 10)
         """
         dynamics, course, cells = self._dynamics, self._experiment.course(condition), self._experiment.cells
-        if group is not None:
-            one_of("group", group, sorted(set(cells.group), key=str), "Groups are those of `couple_within`.")
         if n_cells is not None:
             fits_in_memory((whole("n_cells", n_cells), cells.z.shape[1]), 32, "Ask for fewer cells at a time.")
         start = None if start_time is None else self._axis.resolve(start_time)
         time, everyone = course.check(self._axis.resolve(time)), np.arange(len(cells.z))
         chosen = np.isin(everyone, positions(relatives_of, cells.index))
         shares = source_shares(course, time, start, None if relatives_of is None else chosen)
-        eligible = chosen if group is None else chosen & (cells.group == group)
+        eligible = chosen if group is None else chosen & self._experiment.in_group(group)
         rng = np.random.default_rng(seed)
         z, sources = population(dynamics, course, time, shares=shares, eligible=eligible, n_cells=n_cells, rng=rng)
         return (z, sources) if return_sources else z
 
     def get_lineage(
-        self,
-        condition: Any = None,
-        *,
-        diffusion: float | None = None,
-        seed: int | None = 0,
-        max_landmarks: int | None = None,
+        self, condition: Any = None, *, diffusion: float | None = None, seed: int | None = 0, resample: bool = False
     ) -> Lineage:
         """Return one arm as a Markov chain over its cells, on which the fate tools of :mod:`flatscvi.tl` are built.
 
@@ -496,18 +489,20 @@ class LatentFlowModel(Model):
             The arm.
         diffusion, seed
             As for :func:`flatscvi.tl.fate_probabilities`.
-        max_landmarks
-            The most cells that stand for a time point.
+        resample
+            Build it from each time point's cells drawn again, with replacement.
 
         Returns
         -------
-        The chain. It is kept until the flow is trained again, so that a series of questions pays for it once.
+        The chain. Each arm's latest is kept, so that a series of questions pays for it once.
         """
-        dynamics, course = self.dynamics, self._experiment.course(condition)
-        given: dict[str, Any] = {"diffusion": diffusion, "max_landmarks": max_landmarks}
-        settings = replace(self._settings, **{name: value for name, value in given.items() if value is not None})
-        key = (course.condition, settings, seed)
-        if seed is None or key not in self._lineages:
-            self._lineages = {k: kept for k, kept in self._lineages.items() if k[0] != course.condition}
-            self._lineages[key] = Lineage(self._experiment, dynamics, course, settings, seed)
-        return self._lineages[key]
+        experiment, settings = self.experiment, self._settings
+        course = experiment.course(condition)
+        if diffusion is not None:
+            settings = replace(settings, diffusion=check_diffusion(diffusion))
+        key, lineage = self._lineages.get(course.condition, (None, None))
+        if lineage is None or seed is None or resample or key != (settings, seed):
+            lineage = Lineage(experiment, course, self._coupling(course, seed, resample), settings)
+            if not resample:
+                self._lineages[course.condition] = (settings, seed), lineage
+        return lineage

@@ -17,10 +17,11 @@ def path_slopes(x: np.ndarray, ends: np.ndarray, experiment: Experiment, interpo
     """Return segments × 2 × pairs × 2 × d: the slopes at both ends of the pairs ``ends``, per interval.
 
     A path may turn sharply where the arms part, or they would differ before the treatment. It is straight if its chain
-    changes group, since that jump is made only because a group was not sampled.
+    breaks off, skips a time point or changes group: such a step says only that some cells were not sampled.
     """
-    cut, group = experiment.n_shared - 1, experiment.cells.group
-    within = group[ends[..., 0]] == group[ends[..., 1]]
+    cut, group = experiment.n_shared - 1, experiment.group_codes
+    spans = np.array([[segment.start, segment.end] for segment in experiment.segments])[:, None, None]
+    within = (group[ends[..., 0]] == group[ends[..., 1]]) & (experiment.cells.time[ends] == spans).all(axis=-1)
     stretches = [part for c in experiment.courses.values() for part in (c.segments[:cut], c.segments[cut:]) if part]
     return np.stack([slopes for part in stretches for slopes in _along(x, ends, within, part, interpolation)])
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from flatscvi._settings import Settings
-from flatscvi.coupling import FROM_SOURCE
 from flatscvi.flow._module import FlowModule
-from flatscvi.flow._pairs import Pairs
+from flatscvi.flow._pairs import FROM_SOURCE, Pairs
 from flatscvi.training import Plan
 from flatscvi.transport import hermite
 
@@ -38,7 +37,7 @@ class FlowTrainingPlan(Plan):
     module, pairs, settings, batch_size
         What to train, on which pairs, with which saved settings, and how many pairs in a step.
     lr, weight_decay
-        AdamW's peak learning rate and decay. On long time courses the model raises the decay, up to 0.3.
+        AdamW's peak learning rate and decay.
     **kwargs
         Arguments of :class:`scvi.train.TrainingPlan`.
     """
@@ -88,9 +87,12 @@ class FlowTrainingPlan(Plan):
         side = (torch.rand(pair.shape, device=device) < s[..., None]).long()
         chosen = (segment[..., None], side, pair)
         slopes = None if pairs.slopes is None else pairs.slopes[chosen].unbind(-2)
-        path = hermite(pairs.x[pairs.source[chosen]], pairs.x[pairs.target[chosen]], s[..., None, None], slopes)
+        position, velocity = hermite(
+            pairs.x[pairs.source[chosen]], pairs.x[pairs.target[chosen]], s[..., None, None], slopes
+        )
+        position += pairs.blur[chosen][..., None] * torch.randn_like(position)
         parents = pairs.x[pairs.source[segment[..., None], FROM_SOURCE, pair]]
-        yield from zip(segment, s, *path, parents, pairs.log_growth[segment[..., None], pair], strict=True)
+        yield from zip(segment, s, position, velocity, parents, pairs.log_growth[segment[..., None], pair], strict=True)
 
     def terms(self, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         """Return the networks' losses. They share no weights, so their sum needs no balancing."""

@@ -1,17 +1,17 @@
-"""Sparse couplings of the observed cells, from paths of the trained flow."""
+"""An arm as a Markov chain over its cells."""
 
-from functools import cached_property
-from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from sklearn.preprocessing import normalize
 
 from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
-from flatscvi.experiment import Course, Dynamics, Experiment, Part, Segment
-from flatscvi.transport import balance
+from flatscvi.coupling import Coupling, Link
+from flatscvi.experiment import Course, Experiment
+from flatscvi.transport import draw_partners
 
 
 def shares(totals: np.ndarray) -> np.ndarray:
@@ -19,121 +19,130 @@ def shares(totals: np.ndarray) -> np.ndarray:
     return totals / np.maximum(totals.sum(axis=1, keepdims=True), np.finfo(float).tiny)
 
 
-class Link(NamedTuple):
-    """How one time point's landmarks lead to the next one's."""
+class Relatives(NamedTuple):
+    """Where masses arrive. Each array has a column for each set of cells that was followed."""
 
-    forward: sparse.csr_array  # earlier × later: descendants, so that a row sums to the cell's relative growth
-    backward: sparse.csr_array  # later × earlier: the probability of each ancestor
+    cells: np.ndarray  # a row for each cell of the time point
+    missed: np.ndarray  # what this time point has no cells for, but one beyond it has
+    gone: np.ndarray  # what has no sampled relatives here or beyond
 
 
 class Lineage:
-    """One arm as a Markov chain over its cells.
+    """A coupling's plans, chained.
 
-    Paths are simulated forward and backward over each interval, and end at the nearest observed cells. A large time
-    point is represented by random landmarks, and its other cells by their nearest landmarks, so that time and memory
-    are linear in the number of cells.
+    The chain's states are the landmarks. Any other cell is a mixture of the nearest ones in its group and island, so
+    time and memory are linear in the number of cells.
     """
 
-    def __init__(
-        self, experiment: Experiment, dynamics: Dynamics, course: Course, settings: Settings, seed: Any
-    ) -> None:
-        self.cells, self.dynamics, self.course, self.settings = experiment.cells, dynamics, course, settings
-        self._seed = int(np.random.default_rng(seed).integers(2**31))
-        rng = np.random.default_rng(self._seed)
-        self.landmarks = [self._choose(rows, settings.max_landmarks, rng) for rows in course.populations]
+    def __init__(self, experiment: Experiment, course: Course, coupling: Coupling, settings: Settings) -> None:
+        self.experiment, self.course, self.settings = experiment, course, settings
+        self._coupling, self._states = coupling, coupling.landmarks
         self._links: dict[int, Link] = {}
-
-    def _choose(self, rows: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:
-        codes = pd.factorize(self.cells.group[rows])[0]
-        groups = [rng.permutation(rows[codes == code]) for code in np.unique(codes)]
-        return np.sort(np.concatenate([g[: max(20, ceil(limit * len(g) / len(rows)))] for g in groups]))
+        self._members: dict[int, sparse.csr_array] = {}
 
     def link(self, k: int) -> Link:
         """Return the link from time point ``k`` to the next."""
         if k not in self._links:
-            self._links[k] = self._couple(self.course.segments[k], *self.landmarks[k : k + 2])
+            rate = self.settings.diffusion * self.experiment.diffusion_unit
+            self._links[k] = self._coupling.link(k, rate * self.course.segments[k].gap)
         return self._links[k]
 
-    def _couple(self, segment: Segment, earlier: np.ndarray, later: np.ndarray) -> Link:
-        rng = np.random.default_rng([self._seed, segment.number])
-        budget = min(self.settings.paths_per_interval, self.settings.paths_per_arm // len(self.course.segments))
-        n_paths = 1 if self.settings.diffusion == 0 else int(np.clip(budget // max(len(earlier), len(later)), 2, 32))
-        forward = backward = sparse.csr_array((len(earlier), len(later)))
-        for part in segment.parts:
-            i, j = np.flatnonzero(np.isin(earlier, part.source)), np.flatnonzero(np.isin(later, part.target))
-            plan = self._plan(segment, Part(earlier[i], later[j]), n_paths, rng).tocoo()
-            placed = sparse.csr_array((plan.data, (i[plan.row], j[plan.col])), shape=forward.shape)
-            forward, backward = forward + placed * part.forward, backward + placed * part.backward
-        return Link(forward, sparse.csr_array((backward / backward.sum(axis=0)).T))
+    def near(self, z: np.ndarray, like: np.ndarray, k: int) -> sparse.csr_array:
+        """Return points × states: weights that place points at time point ``k``, in the cells ``like``'s groups."""
+        states, groups = self._states[k], self.experiment.group_codes[like]
+        seen = np.flatnonzero(~states.carried)
+        groups = np.where(np.isin(groups, states.group[seen]), groups, -1)
+        blocks, order = [], pd.Series(groups).groupby(groups).indices
+        for group, rows in order.items():
+            own = seen if group < 0 else seen[states.group[seen] == group]
+            found = own[nearest(self.experiment.cells.z[states.rows[own]], self.settings.cell_neighbours, z[rows])[1]]
+            weights = shares(states.island[found] == states.island[found[:, :1]])
+            starts = found.shape[1] * np.arange(len(rows) + 1)
+            blocks.append(sparse.csr_array((weights.ravel(), found.ravel(), starts), (len(rows), len(states))))
+        return sparse.csr_array(sparse.vstack(blocks))[np.argsort(np.concatenate(list(order.values())))]
 
-    def _plan(self, segment: Segment, part: Part, n_paths: int, rng: np.random.Generator) -> sparse.csr_array:
-        z0, z1 = self.cells.z[part.source], self.cells.z[part.target]
+    def members(self, k: int) -> sparse.csr_array:
+        """Return time point ``k``'s cells × states: a landmark is itself, and another cell is its nearest landmarks."""
+        if k not in self._members:
+            states = self._states[k]
+            landmarks = states.rows[~states.carried]
+            others = np.setdiff1d(self.course.populations[k], landmarks)
+            blocks = [sparse.eye_array(len(landmarks), len(states))]
+            blocks += [self.near(self.experiment.cells.z[others], others, k)] if len(others) else []
+            self._members[k] = sparse.csr_array(sparse.vstack(blocks))[np.argsort(np.concatenate([landmarks, others]))]
+        return self._members[k]
 
-        def hits(z: np.ndarray, start: float, end: float, observed: np.ndarray) -> sparse.csr_array:
-            ends = self.dynamics.move(
-                np.repeat(z, n_paths, axis=0), self.course, start, end, diffusion=self.settings.diffusion, seed=rng
+    def _cells_of(self, k: int) -> sparse.csr_array:
+        """Return states × cells: how each landmark is shared among the cells that it stands for."""
+        return sparse.csr_array(normalize(self.members(k).T, "l1"))
+
+    def outcomes(self, fate: np.ndarray, n_fates: int, end: int) -> dict[int, np.ndarray]:
+        """Return, for each time point up to ``end``, its states × (fates, lost): their descendants, by fate.
+
+        ``fate`` has each cell's number, or −1 for none. Descendants take the first fate that they reach.
+        """
+        onward = np.zeros((len(self._states[end]), n_fates + 1))
+        onward[:, -1], found = 1, {}
+        for k in range(end, -1, -1):
+            own = (self._cells_of(k) @ _one_hot(fate[self.course.populations[k]], n_fates + 1)).toarray()
+            free = np.where(own.sum(axis=1) > 1 - 1e-9, 0, 1 - own.sum(axis=1))
+            found[k] = onward * free[:, None] + own * onward.sum(axis=1)[:, None]
+            if k:
+                onward = self.link(k - 1).forward @ found[k]
+        return found
+
+    def offspring(self, fate: np.ndarray, n_fates: int, end: int) -> dict[int, np.ndarray]:
+        """Return :meth:`outcomes` for each time point's cells. A cell that has a fate passes it to all of its own."""
+        found = {}
+        for k, totals in self.outcomes(fate, n_fates, end).items():
+            own, found[k] = fate[self.course.populations[k]], self.members(k) @ totals
+            found[k][own >= 0] = (
+                _one_hot(own[own >= 0], n_fates + 1).toarray() * found[k][own >= 0].sum(axis=1)[:, None]
             )
-            return _rows_of(
-                nearest(observed, self.settings.path_neighbours, ends)[1].reshape(len(z), -1), len(observed)
-            )
+        return found
 
-        log_growth = self.dynamics.log_growth(z0, segment)
-        growth = np.exp(np.maximum(log_growth - log_growth.max(), -30))
-        growth /= growth.mean()
-        pushed, pulled = hits(z0, segment.start, segment.end, z1), hits(z1, segment.end, segment.start, z0)
-        return balance(
-            sparse.csr_array(pushed * growth[:, None] / len(z0) + pulled.T / len(z1)),
-            growth,
-            self.settings.balancing_rounds,
-        )
+    def follow(self, sources: dict[int, np.ndarray], end: int, forward: bool) -> Relatives:
+        """Carry masses (cells × sets, by time point) to time point ``end``."""
+        start = min(sources) if forward else max(sources)
+        mass = np.zeros((len(self._states[start]), sources[start].shape[1]))
+        gone = np.zeros(mass.shape[1])
+        for k in range(start, end, 1 if forward else -1):
+            mass = mass + (self.members(k).T @ sources[k] if k in sources else 0)
+            step = self.link(k).forward if forward else self.link(k - 1).backward
+            gone += mass[step.sum(axis=1) == 0].sum(axis=0)
+            mass = step.T @ mass
+        carried = self._states[end].carried
+        missed = carried & self._is_seen_again(end) if forward else carried
+        cells = self._cells_of(end).T @ mass + sources.get(end, 0)
+        return Relatives(cells, mass[missed].sum(axis=0), gone + mass[carried & ~missed].sum(axis=0))
 
-    def near(self, z: np.ndarray, k: int) -> sparse.csr_array:
-        """Return points × landmarks: weights that place any points among time point ``k``'s landmarks."""
-        landmarks = self.landmarks[k]
-        return _rows_of(nearest(self.cells.z[landmarks], self.settings.cell_neighbours, z)[1], len(landmarks))
+    def _is_seen_again(self, k: int) -> np.ndarray:
+        """Return which of time point ``k``'s states are, or have descendants among, sampled cells."""
+        last = k
+        while last < len(self.course.segments) and self._states[last].carried.any():
+            last += 1
+        seen = ~self._states[last].carried
+        for step in range(last - 1, k - 1, -1):
+            seen = self.link(step).forward @ seen > 0
+        return seen
 
-    @cached_property
-    def members(self) -> list[sparse.csr_array]:
-        """For each time point, cells × landmarks: a landmark is itself, and another cell is its nearest landmarks."""
-        members = []
-        for k, (rows, landmarks) in enumerate(zip(self.course.populations, self.landmarks, strict=True)):
-            others = np.setdiff1d(rows, landmarks)
-            blocks = [sparse.eye_array(len(landmarks))]
-            blocks += [self.near(self.cells.z[others], k)] if len(others) else []
-            members.append(sparse.csr_array(sparse.vstack(blocks))[np.argsort(np.concatenate([landmarks, others]))])
-        return members
-
-    def pull(self, values: np.ndarray, end: int, start: int = 0) -> dict[int, np.ndarray]:
-        """Sum values of time point ``end``'s cells over the descendants of each landmark, back to ``start``."""
-        is_landmark = np.isin(self.course.populations[end], self.landmarks[end])
-        totals = {end: values[is_landmark]}
-        for k in range(end - 1, start - 1, -1):
-            totals[k] = self.link(k).forward @ totals[k + 1]
-        return totals
-
-    def spread(self, mass: np.ndarray, k: int) -> np.ndarray:
-        """Share masses (landmarks × sets) at time point ``k`` among the cells that each landmark stands for."""
-        return self.members[k] @ (mass / self.members[k].sum(axis=0)[:, None])
-
-    def offspring(self, values: np.ndarray) -> dict[int, np.ndarray]:
-        """Sum values of the last time point's cells over each cell's descendants, for every time point."""
-        end = len(self.landmarks) - 1
-        return {k: self.members[k] @ totals for k, totals in self.pull(values, end).items()} | {end: values}
-
-    def offspring_near(self, z: np.ndarray, k: int, values: np.ndarray) -> np.ndarray:
-        """Return :meth:`offspring` for any points at time point ``k``: that of the cells nearest to them."""
-        return self.near(z, k) @ self.pull(values, len(self.landmarks) - 1, k)[k]
-
-    def follow(self, sources: dict[int, np.ndarray], end: int, forward: bool) -> np.ndarray:
-        """Carry masses (cells × sets, by time point) to the cells of time point ``end``."""
-        mass: Any = 0
-        for k in range(min(sources), end) if forward else range(max(sources), end, -1):
-            mass = mass + (self.members[k].T @ sources[k] if k in sources else 0)
-            mass = (self.link(k).forward if forward else self.link(k - 1).backward).T @ mass
-        return self.spread(mass, end) + sources.get(end, 0) if np.ndim(mass) else sources[end]
+    def steps(self, n_draws: int, rng: np.random.Generator) -> sparse.csr_array:
+        """Return cells × cells, over all time points in order: draws of each cell's next sampled descendants."""
+        offsets = np.cumsum([0, *map(len, self.course.populations)])
+        origins, arrivals, origin, state = [], [], np.empty(0, int), np.empty(0, int)
+        for k in range(len(self.course.segments)):
+            cells = np.arange(offsets[k + 1] - offsets[k]).repeat(n_draws)
+            origin = np.concatenate([origin, offsets[k] + cells])
+            state = np.concatenate([state, draw_partners(self.members(k), cells, rng)])
+            state = draw_partners(self.link(k).forward, state, rng)
+            seen = ~self._states[k + 1].carried[state]
+            origins.append(origin[seen])
+            arrivals.append(offsets[k + 1] + draw_partners(self._cells_of(k + 1), state[seen], rng))
+            origin, state = origin[~seen], state[~seen]
+        rows, columns = np.concatenate(origins), np.concatenate(arrivals)
+        return sparse.csr_array((np.full(len(rows), 1 / n_draws), (rows, columns)), (offsets[-1], offsets[-1]))
 
 
-def _rows_of(columns: np.ndarray, n_columns: int) -> sparse.csr_array:
-    """Return a matrix whose rows share a weight of 1 among the given columns."""
-    n, k = columns.shape
-    return sparse.csr_array((np.full(n * k, 1 / k), (np.repeat(np.arange(n), k), columns.ravel())), (n, n_columns))
+def _one_hot(codes: np.ndarray, n: int) -> sparse.csr_array:
+    rows = np.flatnonzero(codes >= 0)
+    return sparse.csr_array((np.ones(len(rows)), (rows, codes[rows])), (len(codes), n))

@@ -29,7 +29,7 @@ class Flow(Protocol):
         *,
         diffusion: float | None = None,
         seed: int | None = 0,
-        max_landmarks: int | None = None,
+        resample: bool = False,
     ) -> Lineage:
         """Return one arm's chain."""
 

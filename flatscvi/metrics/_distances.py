@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
 from flatscvi._checks import fits_in_memory, one_of, points, whole
-from flatscvi.transport import exact_plan
+from flatscvi.transport import solve_exact
 
 MAX_CELLS = 5000
 
@@ -52,7 +52,7 @@ def wasserstein(x: Any, y: Any, p: Literal[1, 2] = 2, max_cells: int = MAX_CELLS
     """
     one_of("p", p, [1, 2])
     cost = cdist(*subsampled(x, y, max_cells, seed)) ** p
-    return float(np.vdot(exact_plan(cost), cost) ** (1 / p))
+    return float((solve_exact(cost).plan * cost).sum() ** (1 / p))
 
 
 def energy_distance(x: Any, y: Any, max_cells: int = MAX_CELLS, seed: int | None = 0) -> float:

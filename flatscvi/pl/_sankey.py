@@ -14,6 +14,7 @@ from flatscvi.pl._style import category_colours, panel, side_legend, text
 
 GAP = 0.12  # between a column's clusters, in all
 BAR = 0.06
+ABSENT = "#444444"
 
 
 def sankey(
@@ -26,7 +27,8 @@ def sankey(
     """Plot how cells move between clusters: a column of clusters per time point, joined by bands.
 
     A band's width is the share of the earlier cells that take it at its left end, and the share of the later cells at
-    its right, so a band that widens has outgrown the others.
+    its right, so a band that widens has gained in share. One that narrows to a point marked "lost" has no sampled
+    descendants, and one that grows from "new" has no sampled ancestors. "missed" marks a type that comes back later.
 
     Parameters
     ----------
@@ -50,14 +52,18 @@ def sankey(
     >>> ax = pl.sankey(tables, adata, color="cell_type")
     """
     ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 4.6)), list(tables.values())
-    sizes = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]
-    sizes.append(frames[-1].groupby("to", sort=False)["later_share"].sum())
-    colours = category_colours([name for column in sizes for name in column.index], adata, color)
+    leaving = [*(t.groupby("from", sort=False)["earlier_share"].sum() for t in frames), pd.Series()]
+    arriving = [pd.Series(), *(t.groupby("to", sort=False)["later_share"].sum() for t in frames)]
+    sizes = [out.combine_first(into).astype(float) for out, into in zip(leaving, arriving, strict=True)]
+    colours = category_colours([name for column in sizes for name in column.index[column > 0]], adata, color)
+    absent = {name: ABSENT for column in sizes for name in column.index if name not in colours}  # lost, new or missed
+    colours |= absent
     sizes = [column[[name for name in colours if name in column.index]] for column in sizes]
     shown = [name for name in colours if any(name in column.index for column in sizes)]
     gaps = pd.Series(np.linspace(0, GAP, len(shown)), shown)  # the same in every column, so that bands don't jump
     bottoms = [column.cumsum() - column + gaps.loc[column.index].to_numpy() for column in sizes]
 
+    tips: dict[tuple[int, Any], float] = {}
     along = np.linspace(0, 1, 24)
     bend, bands, shades = along**2 * (3 - 2 * along), [], []
     for k, (table, (left, right)) in enumerate(zip(frames, pairwise(bottoms), strict=True)):
@@ -67,16 +73,20 @@ def sankey(
             if max(before, after) >= min_share:
                 low = left[source] + bend * (right[target] - left[source])
                 bands.append(np.column_stack([[*x, *x[::-1]], [*low, *(low + before + bend * (after - before))[::-1]]]))
-                shades.append(colours[source])
+                shades.append(colours[target if source in absent else source])
+                ends = {(k, source): bottoms[k][source], (k + 1, target): bottoms[k + 1][target]}
+                tips |= {(at, name): y for (at, name), y in ends.items() if name in absent}
             left[source] += before
             right[target] += after
     ax.add_collection(PolyCollection(bands, facecolors=shades, alpha=0.45, linewidths=0))
     for k, (column, bottom) in enumerate(zip(sizes, bottoms, strict=True)):
         ax.bar(k, column, 2 * BAR, bottom, color=[colours[name] for name in column.index])
+    for (k, name), y in tips.items():
+        ax.text(k, y, text(name), ha="center", va="top", fontsize="x-small", color=ABSENT)
 
     times: list[Any] = [*(start for start, _ in tables), list(tables)[-1][1]]
     ticks = range(0, len(times), 1 + len(times) // 20)
     ax.set_xticks(ticks, [text(float(f"{times[k]:.4g}")) for k in ticks])
-    ax.set(xlabel="time point", yticks=[], ylabel="share of cells", ylim=(1.01 + GAP, -0.01))
-    side_legend(ax, {name: colours[name] for name in shown}, color)
+    ax.set(xlabel="time point", yticks=[], ylabel="share of cells", ylim=(1.01 + GAP + 0.03 * bool(absent), -0.01))
+    side_legend(ax, {name: colours[name] for name in shown if name not in absent}, color)
     return ax

@@ -9,11 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from sklearn.neighbors import KNeighborsRegressor
 
+from flatscvi import _keys
 from flatscvi._checks import obs_column, points, some
 from flatscvi.pl._style import category_colours, side_legend, text
 
 MAX_DRAWN = 30_000
 BACKGROUND = "#d9d9d9"
+_MEANINGS: dict[Any, str] = {_keys.GROWTH_RATE: "change in share (log, per unit of time)"}
 
 
 class View:
@@ -68,7 +70,7 @@ class View:
             ax.scatter(*self.xy.T, color=BACKGROUND, **style)
         elif pd.api.types.is_numeric_dtype(values) and values.dtype != bool:
             dots = ax.scatter(*self.xy.T, c=values.to_numpy(float)[self.rows], **style)
-            ax.figure.colorbar(dots, ax=ax, shrink=0.7, label=text(label or key or ""))
+            ax.figure.colorbar(dots, ax=ax, shrink=0.7, label=text(label or _MEANINGS.get(key, key) or ""))
         else:
             labels = pd.Categorical(values)
             colours = category_colours(labels.categories, self.adata, key)

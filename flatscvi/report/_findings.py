@@ -10,6 +10,15 @@ from flatscvi import tl
 from flatscvi.report._models import FlatDecoder, TrainedFlow
 
 
+@dataclass(frozen=True)
+class Question:
+    """Which fates were asked for: arguments of :func:`flatscvi.tl.fate_probabilities`."""
+
+    cluster_key: str
+    fates: dict | None = None
+    end_time: float | None = None
+
+
 @dataclass
 class Findings:
     """Both models, and the answers that the command writes and the report shows."""
@@ -17,27 +26,42 @@ class Findings:
     flow: TrainedFlow
     vae: FlatDecoder
     velocity: np.ndarray
-    cluster_key: str | None = None
+    question: Question | None = None
     reference: Any = None
     holdout: pd.DataFrame | None = None
-    fates: pd.DataFrame | None = None
+    fates: pd.DataFrame | None = None  # of every cell: NaN after the end time
+    fates_sd: pd.DataFrame | None = None
     drivers: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
 
     @classmethod
     def collect(
-        cls, flow: TrainedFlow, vae: FlatDecoder, cluster_key: str | None, reference: Any, holdout: pd.DataFrame | None
+        cls,
+        flow: TrainedFlow,
+        vae: FlatDecoder,
+        *,
+        question: Question | None,
+        n_resamples: int | None,
+        reference: Any,
+        holdout: pd.DataFrame | None,
     ) -> Self:
         """Ask the trained models. Arms are compared with ``reference``, or else with the first time point's arm."""
         cells, arms = flow.experiment.cells, flow.experiment.conditions
         if reference is None and arms:
             first = cells.condition[cells.time == cells.time.min()]
             reference = max(arms, key=lambda arm: (first == arm).sum())
-        found = cls(flow, vae, flow.get_velocity(), cluster_key=cluster_key, reference=reference, holdout=holdout)
-        if cluster_key is not None:
-            found.fates = tl.fate_probabilities(flow, cluster_key)
-            found.drivers = tl.driver_genes(flow, vae, cluster_key)
-            own = cells.condition == reference
-            if len(arms) > 1 and np.isin(cells.time[~own & (cells.time > cells.time.min())], cells.time[own]).any():
-                found.comparison = tl.compare_fates(flow, cluster_key, reference)
+        found = cls(flow, vae, flow.get_velocity(), question=question, reference=reference, holdout=holdout)
+        if question is None:
+            return found
+        rows = flow.experiment.rows_until(question.end_time)
+
+        def for_all(table: pd.DataFrame) -> pd.DataFrame:
+            return table.set_axis(rows).reindex(range(len(cells.time))).set_axis(cells.index)
+
+        fates = tl.fate_probabilities(flow, **vars(question), n_resamples=n_resamples)
+        found.fates, found.fates_sd = (for_all(fates), None) if n_resamples is None else map(for_all, fates[:2])
+        found.drivers = tl.driver_genes(flow, vae, **vars(question))
+        own, times = cells.condition[rows] == reference, cells.time[rows]
+        if len(arms) > 1 and np.isin(times[~own & (times > times.min())], times[own]).any():
+            found.comparison = tl.compare_fates(flow, reference=reference, **vars(question))
         return found

@@ -45,6 +45,7 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         flow, vae, float(f"{widest.start + widest.gap / 2:.6g}"), n_cells=500, condition=findings.reference
     )
 
+    color = None if findings.question is None else findings.question.cluster_key
     plots = {
         "vae": pl.history(vae.history),
         "flow": pl.history(flow.history),
@@ -52,7 +53,9 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         "geodesics": pl.geodesics(light, vae.get_geodesic(*ends)),
         "velocity": pl.velocity(light, "time"),
         "paths": pl.paths(
-            light, flow.get_trajectories(starts, steps, condition=findings.reference), findings.cluster_key
+            light,
+            flow.get_trajectories(starts, steps, condition=findings.reference),
+            color,
         ),
         "predicted": pl.predicted(light, prediction, "time"),
     }
@@ -81,14 +84,14 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
 
 
 def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
-    flow, vae, key, arm = findings.flow, findings.vae, findings.cluster_key, findings.reference
-    if key is None or findings.fates is None or findings.drivers is None:
+    flow, vae, arm = findings.flow, findings.vae, findings.reference
+    if findings.question is None or findings.fates is None or findings.drivers is None:
         return {}
+    key, asked = findings.question.cluster_key, vars(findings.question) | {"condition": arm}
     common = findings.fates.mean().nlargest(MAX_FATES).index
     drivers = findings.drivers[findings.drivers["fate"].isin(common)]
-    reached = tl.fate_probabilities(flow, key, condition=arm)[common]
-    first = flow.experiment.cells.time[flow.experiment.course(arm).rows] == flow.experiment.times[0]
-    shown = list(common[reached[first].any()][:4])
+    reached = tl.fate_probabilities(flow, **asked).any()
+    shown = [fate for fate in common if reached.get(fate) and (drivers["fate"] == fate).any()][:4]
     genes = list(dict.fromkeys(drivers.loc[(drivers["rank"] == 1) & drivers["fate"].isin(shown), "gene"]))
     images = {
         "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
@@ -96,10 +99,8 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
         "drivers": _image(pl.drivers(drivers)),
     }
     if shown:
-        trends = {
-            fate: tl.gene_trends(flow, vae, genes, key, fate, times=25, condition=arm, n_cells=200) for fate in shown
-        }
-        observed = {fate: tl.observed_trends(flow, vae, genes, key, fate, condition=arm) for fate in shown}
+        trends = {fate: tl.gene_trends(flow, vae, genes, fate=fate, times=25, n_cells=200, **asked) for fate in shown}
+        observed = {fate: tl.observed_trends(flow, vae, genes, fate=fate, **asked) for fate in shown}
         images["trends"] = _image(pl.gene_trends(trends, observed, light, key))
     if findings.comparison is not None:
         images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))

@@ -3,13 +3,17 @@
 from flatscvi.evaluation import HoldoutSummary, holdout, summarize_holdout
 from flatscvi.tl._arms import compare_fates, compare_trends
 from flatscvi.tl._cellrank import cellrank_kernel
-from flatscvi.tl._fates import ancestors, cluster_flows, descendants, fate_probabilities, transition_table
-from flatscvi.tl._genes import driver_genes, gene_trends, gene_velocity, observed_trends
+from flatscvi.tl._drivers import driver_genes
+from flatscvi.tl._fates import cluster_flows, fate_probabilities, transition_table
+from flatscvi.tl._genes import gene_trends, gene_velocity, observed_trends
 from flatscvi.tl._perturb import perturb
 from flatscvi.tl._predict import predict, transfer_labels
+from flatscvi.tl._relatives import ancestors, descendants
+from flatscvi.tl._spread import Spread
 
 __all__ = [
     "HoldoutSummary",
+    "Spread",
     "ancestors",
     "cellrank_kernel",
     "cluster_flows",

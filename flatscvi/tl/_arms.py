@@ -10,10 +10,9 @@ from scipy import stats
 
 from flatscvi._checks import one_of, positions
 from flatscvi.experiment import Decoder
-from flatscvi.lineage import Flow
-from flatscvi.tl._fates import fates_at, final_clusters, one_hot
-from flatscvi.tl._genes import lineage_labels
-from flatscvi.tl._models import clusters, joined
+from flatscvi.lineage import Flow, Lineage, shares
+from flatscvi.tl._models import joined
+from flatscvi.tl._outcomes import Fates
 
 MIN_SAMPLES = 3
 
@@ -38,7 +37,13 @@ def difference_of_means(treated: pd.DataFrame, reference: pd.DataFrame, level: f
 
 
 def _compare(
-    flow: Flow, reference: Any, level: float, features: pd.Index, summarise: Callable[[np.ndarray, int], Any]
+    flow: Flow,
+    reference: Any,
+    summarise: Callable[[np.ndarray, int], Any],
+    *,
+    features: pd.Index,
+    level: float,
+    end_time: float | None,
 ) -> pd.DataFrame:
     """Compare ``summarise(a sample's cells, the reference's time point)`` between each arm and the reference."""
     cells, courses = flow.experiment.cells, flow.experiment.courses
@@ -52,7 +57,7 @@ def _compare(
 
     tables: dict[tuple, pd.DataFrame] = {}
     base = courses[reference]
-    for k, time in enumerate(base.times):
+    for k, time in enumerate(base.times[: base.end(end_time) + 1]):
         others = {arm: c.populations[c.knot(time)] for arm, c in courses.items() if time in c.times}
         others = {arm: rows for arm, rows in others.items() if not np.array_equal(rows, base.populations[k])}
         control = per_sample(base.populations[k], k) if others else None
@@ -70,17 +75,32 @@ def _check_arms(flow: Flow, reference: Any) -> None:
     one_of("reference", reference, flow.experiment.conditions)
 
 
+def _under_reference(flow: Flow, fates: Fates, lineage: Lineage) -> Callable[[np.ndarray, int], np.ndarray]:
+    """Return a function that gives any arm's cells, at one of the reference's time points, their fates under it."""
+    outcomes, z = fates.outcomes(lineage), flow.experiment.cells.z
+
+    def chances(rows: np.ndarray, k: int) -> np.ndarray:
+        own = fates.codes[rows]
+        found = shares(lineage.near(z[rows], rows, k) @ outcomes[k])
+        return np.where((own >= 0)[:, None] & (k == max(outcomes)), own[:, None] == np.arange(found.shape[1]), found)
+
+    return chances
+
+
 def compare_fates(
     flow: Flow,
-    cluster_key: str,
+    cluster_key: str | None,
     reference: Any,
     level: float = 0.95,
     diffusion: float | None = None,
     seed: int | None = 0,
+    *,
+    end_time: Any = None,
+    fates: Any = None,
 ) -> pd.DataFrame:
     """Compare each arm's fates with those of the ``reference`` arm, at every time that both were sampled.
 
-    At the reference's last time point a sample's summary is its composition. Before, it is its cells' mean fate under
+    At the end time a sample's summary is its composition. Before, it is its cells' mean fate under
     the reference arm's flow, which shows when the arms' states begin to lean differently. Each arm's own fates would
     only repeat its final composition in every sample, and give intervals that are far too narrow.
 
@@ -92,7 +112,7 @@ def compare_fates(
         The arm that the others are compared with.
     level
         Confidence level of the intervals.
-    diffusion, seed
+    diffusion, seed, end_time, fates
         As for :func:`fate_probabilities`.
 
     Returns
@@ -102,20 +122,19 @@ def compare_fates(
     samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
     """
     _check_arms(flow, reference)
-    labels, lineage, z = (
-        clusters(flow, cluster_key),
-        flow.get_lineage(reference, diffusion=diffusion, seed=seed),
-        flow.experiment.cells.z,
+    found = Fates.read(flow, cluster_key, fates, end_time, reference)
+    chances = _under_reference(flow, found, flow.get_lineage(reference, diffusion=diffusion, seed=seed))
+    table = _compare(
+        flow,
+        reference,
+        lambda rows, k: chances(rows, k).mean(axis=0),
+        features=found.columns.rename("fate"),
+        level=level,
+        end_time=found.end_time,
     )
-    at_end = labels[flow.experiment.cells.time == lineage.course.times[-1]].remove_unused_categories().categories
-    columns = pd.Index(list(dict.fromkeys([*final_clusters(flow, labels), *at_end])), name="fate")
-
-    def summarise(rows: np.ndarray, k: int) -> np.ndarray:
-        if k == len(lineage.landmarks) - 1:
-            return one_hot(labels[rows], columns).mean(axis=0)
-        return fates_at(lineage, labels, columns, z[rows], k).mean(axis=0)
-
-    return _compare(flow, reference, level, columns, summarise)
+    is_lost = table["fate"] == found.columns[-1]
+    is_needed = table.loc[is_lost, ["mean", "reference_mean"]].any(axis=None)
+    return table if is_needed else table[~is_lost].reset_index(drop=True)
 
 
 def compare_trends(
@@ -128,6 +147,9 @@ def compare_trends(
     level: float = 0.95,
     diffusion: float | None = None,
     seed: int | None = 0,
+    *,
+    end_time: Any = None,
+    fates: Any = None,
 ) -> pd.DataFrame:
     """Compare each arm's expression with that of the ``reference`` arm, at every time that both were sampled.
 
@@ -136,7 +158,7 @@ def compare_trends(
 
     Parameters
     ----------
-    flow, vae, gene_list, cluster_key, fate
+    flow, vae, gene_list, cluster_key, fate, end_time, fates
         As for :func:`gene_trends`.
     reference, level, diffusion, seed
         As for :func:`compare_fates`.
@@ -149,14 +171,14 @@ def compare_trends(
     _check_arms(flow, reference)
     join = joined(flow, vae)
     genes = positions(gene_list, join.genes, "genes")
-    labels = lineage_labels(flow, flow.experiment.course(reference), cluster_key, fate)
-    if labels is not None:
-        lineage, columns = flow.get_lineage(reference, diffusion=diffusion, seed=seed), final_clusters(flow, labels)
+    end_time = None if end_time is None else flow.experiment.axis.resolve(end_time)
+    if is_lineage := not (cluster_key is None and fate is None and fates is None):
+        found, column = Fates.read_one(flow, cluster_key, fate, fates, end_time, reference)
+        chances = _under_reference(flow, found, flow.get_lineage(reference, diffusion=diffusion, seed=seed))
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
-        weights = np.ones(len(rows))
-        if labels is not None:
-            weights = fates_at(lineage, labels, columns, join.cells.z[rows], k)[:, columns.get_loc(fate)]
+        weights = chances(rows, k)[:, column] if is_lineage else np.ones(len(rows))
         return join.mean_counts(rows, weights, genes) if weights.any() else None
 
-    return _compare(flow, reference, level, join.genes[genes].rename("gene"), summarise)
+    features = join.genes[genes].rename("gene")
+    return _compare(flow, reference, summarise, features=features, level=level, end_time=end_time)

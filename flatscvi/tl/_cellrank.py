@@ -1,5 +1,6 @@
 """Handing a flow to CellRank."""
 
+from itertools import pairwise
 from math import ceil
 from typing import Any, Literal
 
@@ -12,10 +13,18 @@ from sklearn.preprocessing import normalize
 from flatscvi import _keys
 from flatscvi._checks import one_of, whole
 from flatscvi._neighbours import nearest
+from flatscvi._settings import Settings
+from flatscvi.coupling import large_islands
 from flatscvi.experiment import locate
 from flatscvi.lineage import Flow
+from flatscvi.transport import draw_partners
 
-LAST_CELLS_STAY = 0.95  # the chance, at each step, that a cell of the last time point stays where it is
+# Chances at each step of the real-time chain
+FIRST_STAY = 0.955  # of staying in the first time point: under the 0.96 at which CellRank calls a state terminal
+FINAL_WANDER = 0.02  # of a final cell's moving to a neighbour
+FINAL_MIX = 0.047  # of its moving anywhere in its island: just over that of leaving the first time point
+STRAY = 0.02
+
 SCALE_CELLS = 5000  # from which the softmax's scale is estimated
 
 
@@ -35,7 +44,9 @@ def cellrank_kernel(
         The trained flow.
     kind
         ``"velocity"`` walks on the latent's neighbour graph along the velocities, by cosine similarity.
-        ``"real_time"`` steps from each time point to the next by the flow's couplings, and needs one arm.
+        ``"real_time"`` steps from each time point to the next by the flow's couplings, and needs one arm. Its
+        slowest states are the separate populations of the last time point, and then the first time point: ask GPCCA
+        for one more macrostate than there are fates, and that one is the initial state.
     condition
         Use only this arm's cells, with the pre-treatment ones.
     n_neighbors
@@ -61,6 +72,8 @@ def cellrank_kernel(
     held, places = locate(flow.experiment, flow.adata)
     adata = held[places[rows]].to_memory(copy=True)
     adata.obs_names_make_unique()
+    if adata.X is None:  # the flow needs none, but CellRank's estimators do
+        adata.X = sparse.csr_matrix(adata.shape)
     adata.obsm[key], adata.obs[_keys.TIME] = cells.z[rows], pd.Categorical(cells.time[rows])
 
     if kind == "velocity":
@@ -69,22 +82,55 @@ def cellrank_kernel(
         kernel = VelocityKernel(adata, attr="obsm", xkey=key, vkey=_keys.VELOCITY)
         scale = _softmax_scale(adata.obsp["connectivities"], adata.obsm[key], adata.obsm[_keys.VELOCITY])
         return kernel.compute_transition_matrix(similarity="cosine", softmax_scale=scale, show_progress_bar=False)
-    lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed, max_landmarks=len(rows))
-    couplings = {
-        (s.start, s.end): sparse.csr_matrix(lineage.link(k).forward) for k, s in enumerate(lineage.course.segments)
-    }
-    kernel = RealTimeKernel(adata, _keys.TIME, couplings)
-    neighbours = {"use_rep": key, "n_neighbors": n_neighbors, "transformer": "sklearn", "method": "gauss"}
-    kernel.compute_transition_matrix(threshold=None, self_transitions="connectivities", conn_kwargs=neighbours)
-    # If the last cells mixed quickly, GPCCA would find earlier cells more extreme, and pick those as terminal states.
-    stay = LAST_CELLS_STAY * (cells.time[rows] == lineage.course.times[-1])
-    kernel.transition_matrix = sparse.csr_matrix(sparse.diags(1 - stay) @ kernel.transition_matrix + sparse.diags(stay))
+    lineage, rng = flow.get_lineage(condition, diffusion=diffusion, seed=seed), np.random.default_rng(seed)
+    order = np.argsort(np.concatenate(lineage.course.populations))
+    steps = sparse.csr_matrix(lineage.steps(n_neighbors, rng)[order][:, order])
+    at = {time: np.flatnonzero(cells.time[rows] == time) for time in lineage.course.times}
+    kernel = RealTimeKernel(adata, _keys.TIME, {(s, t): steps[at[s]][:, at[t]] for s, t in pairwise(at)})
+    is_first = cells.time[rows] == lineage.course.times[0]
+    kernel.transition_matrix = _with_ends(steps, cells.z[rows], is_first, lineage.settings, n_neighbors, rng)
     return kernel
 
 
-def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
-    """Write what ``scanpy.pp.neighbors(method="gauss")`` does, without its Python loop over every edge."""
-    z, n_others = adata.obsm[key], min(n_neighbors, adata.n_obs) - 1  # scanpy counts a cell as its own neighbour
+def _with_ends(
+    steps: sparse.csr_matrix,
+    z: np.ndarray,
+    is_first: np.ndarray,
+    settings: Settings,
+    n_neighbors: int,
+    rng: np.random.Generator,
+) -> sparse.csr_matrix:
+    """Let the chain dwell at its two ends, for GPCCA sees only the slowest states.
+
+    Slowest are the islands of cells with no descendants, then the first time point, and then anything within an island.
+    """
+    is_final = np.asarray(steps.sum(axis=1)).ravel() == 0
+    final, first = np.flatnonzero(is_final), np.flatnonzero(is_first & ~is_final)
+    island = large_islands(z[final], settings, least=n_neighbors // 3, rng=rng)
+    members = sparse.csr_array((np.ones(len(final)), (island, np.arange(len(final)))))
+    drawn = draw_partners(members, island.repeat(n_neighbors), rng)
+    mixing = sparse.csr_matrix((np.ones(len(drawn)), drawn, n_neighbors * np.arange(len(final) + 1)), (len(final),) * 2)
+
+    def among(chosen: np.ndarray, graph: sparse.spmatrix) -> sparse.csr_matrix:
+        place = sparse.eye(len(z), format="csr")[chosen]
+        return place.T @ normalize(graph, "l1") @ place
+
+    wandering = _gauss_graph(z[final], n_neighbors)[1] if len(final) > 1 else mixing
+    ending = FINAL_WANDER * among(final, wandering) + FINAL_MIX * among(final, mixing)
+    ending += sparse.diags(is_final * (1 - FINAL_WANDER - FINAL_MIX))
+
+    # A little of what arrives goes to every island, or a committed early cell would look as terminal as a final one.
+    arriving = sparse.csr_matrix(steps @ is_final[:, None])
+    one_each = final[np.unique(island, return_index=True)[1]]
+    strays = arriving @ sparse.csr_matrix(np.isin(np.arange(len(z)), one_each) * STRAY / len(one_each))
+    lingering = FIRST_STAY * among(first, _gauss_graph(z[first], n_neighbors)[1]) if len(first) > 1 else 0 * steps
+    moving = sparse.diags(1 - FIRST_STAY * is_first) @ normalize(steps + strays, "l1")
+    return sparse.csr_matrix(normalize(moving + lingering + ending, "l1"))
+
+
+def _gauss_graph(z: np.ndarray, n_neighbors: int) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+    """Return the distances and connectivities of ``scanpy.pp.neighbors(method="gauss")``, without its Python loop."""
+    n_others = min(n_neighbors, len(z)) - 1  # scanpy counts a cell as its own neighbour
     lengths, others = nearest(z, n_others)
     distances = sparse.csr_matrix((lengths.ravel(), others.ravel(), n_others * np.arange(len(z) + 1)), (len(z), len(z)))
     squared = lengths**2
@@ -92,8 +138,12 @@ def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
     own, other = width[:, None], width[others]
     weights = np.sqrt(2 * np.sqrt(own * other) / (own + other)) * np.exp(-squared / (own + other))
     graph = sparse.csr_matrix((weights.ravel(), distances.indices, distances.indptr), distances.shape, copy=True)
-    adata.obsp["distances"], adata.obsp["connectivities"] = distances, graph.maximum(graph.T)
-    params = {"n_neighbors": n_others + 1, "method": "gauss", "metric": "euclidean", "use_rep": key}
+    return distances, graph.maximum(graph.T)
+
+
+def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
+    adata.obsp["distances"], adata.obsp["connectivities"] = _gauss_graph(adata.obsm[key], n_neighbors)
+    params = {"n_neighbors": min(n_neighbors, adata.n_obs), "method": "gauss", "metric": "euclidean", "use_rep": key}
     adata.uns["neighbors"] = {"connectivities_key": "connectivities", "distances_key": "distances", "params": params}
 
 

@@ -1,73 +1,79 @@
-"""What cells become, and where they came from."""
+"""What cells and clusters become, and where clusters came from."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from flatscvi._checks import fits_in_memory, positions
-from flatscvi.lineage import Flow, Lineage, shares
+from flatscvi.lineage import Flow, shares
 from flatscvi.tl._models import clusters
-
-
-def final_clusters(flow: Flow, labels: pd.Categorical) -> pd.Index:
-    """Return the clusters that some arm has at its last time point."""
-    last = np.concatenate([course.populations[-1] for course in flow.experiment.courses.values()])
-    return labels[last].remove_unused_categories().categories
-
-
-def one_hot(labels: pd.Categorical, columns: pd.Index) -> np.ndarray:
-    """Return cells × columns, with 1 where a cell has that label."""
-    return (columns.get_indexer(labels)[:, None] == np.arange(len(columns))).astype(float)
-
-
-def fates_at(lineage: Lineage, labels: pd.Categorical, columns: pd.Index, z: np.ndarray, k: int) -> np.ndarray:
-    """Return the fates of any points at time point ``k``."""
-    return shares(lineage.offspring_near(z, k, one_hot(labels[lineage.course.populations[-1]], columns)))
+from flatscvi.tl._outcomes import LOST, MISSED, NEW, Fates, beside
+from flatscvi.tl._spread import with_spread
 
 
 def fate_probabilities(
     flow: Flow,
-    cluster_key: str,
+    cluster_key: str | None = None,
     diffusion: float | None = None,
     condition: Any = None,
     seed: int | None = 0,
-) -> pd.DataFrame:
-    """Return the share of each cell's descendants that end in each cluster of the last time point.
+    *,
+    end_time: Any = None,
+    fates: Any = None,
+    n_resamples: int | None = None,
+) -> Any:
+    """Return the share of each cell's descendants that end in each fate.
 
     Parameters
     ----------
     flow
         The trained flow.
     cluster_key
-        ``obs`` column of clusters. Only those of the last time point matter.
+        ``obs`` column of clusters. By default each cluster of the end time is a fate.
     diffusion
-        Noise along the paths, as in :meth:`flatscvi.LatentFlowModel.transport`. It is an assumption: more of it makes
-        early cells less committed.
+        Noise along the paths, in :attr:`~flatscvi.LatentFlowModel.diffusion_unit`; by default 0.25. It is an
+        assumption: more of it makes early cells less committed.
     condition
         Give only this arm's cells and the pre-treatment ones, under this arm. By default each cell is under its own
         arm, and a cell that precedes several gets their mean.
     seed
-        Seed of the paths.
+        Seed of the landmarks that stand for a large time point.
+    end_time
+        The observed time at which fates are read. By default the last.
+    fates
+        Your own fates: a list of clusters, or a mapping from each name to clusters or to cells (names, positions or a
+        mask). Cells may be of any time, and a lineage takes the first fate that it reaches. A cluster stands for its
+        cells at the end time or, if it has none there, for its latest.
+    n_resamples
+        Also find the fates this many times from resampled cells, each with another seed. 20 is enough.
 
     Returns
     -------
-    Cells × clusters, with rows that sum to 1.
+    Cells up to the end time × fates, with rows that sum to 1. A column ``"other"`` is for the final cells that
+    ``fates`` leaves out, and ``"lost"`` for the share with no sampled descendants; each is there only if it is needed.
+    With ``n_resamples``, a :class:`Spread` of such frames.
 
     Examples
     --------
     >>> adata.obsm["fate_probabilities"] = tl.fate_probabilities(flow, "cell_type")
+    >>> list(tl.fate_probabilities(flow, "cell_type", end_time=5, fates={"committed": ["A", "B"]}))
+    ['committed', 'other']
+    >>> sd = tl.fate_probabilities(flow, "cell_type", n_resamples=5).sd
     """
-    labels, cells = clusters(flow, cluster_key), flow.experiment.cells
-    columns = final_clusters(flow, labels)
-    fits_in_memory((len(cells.z), len(columns)), 32, "Use coarser clusters.")
-    total = np.zeros((len(cells.z), len(columns)))
-    for arm in flow.experiment.courses if condition is None else [condition]:
-        lineage = flow.get_lineage(arm, diffusion=diffusion, seed=seed)
-        for k, found in lineage.offspring(one_hot(labels[lineage.course.populations[-1]], columns)).items():
-            total[lineage.course.populations[k]] += shares(found)
-    covered = total.any(axis=1)
-    return pd.DataFrame(shares(total[covered]), cells.index[covered], pd.Index(list(columns), name=cluster_key))
+    experiment, found = flow.experiment, Fates.read(flow, cluster_key, fates, end_time)
+    courses, rows = experiment.reaching(found.end_time, condition), experiment.rows_until(found.end_time, condition)
+
+    def answer(seed: int | None, resample: bool) -> pd.DataFrame:
+        lineages = (flow.get_lineage(c.condition, diffusion=diffusion, seed=seed, resample=resample) for c in courses)
+        return pd.DataFrame(found.probabilities(lineages)[rows], experiment.cells.index[rows], found.columns)
+
+    return with_spread(answer, n_resamples, seed)
+
+
+def _one_hot(labels: pd.Categorical) -> tuple[list, np.ndarray]:
+    """Return the clusters that some cells have, and cells × clusters."""
+    labels = labels.remove_unused_categories()
+    return list(labels.categories), np.eye(len(labels.categories))[labels.codes]
 
 
 def transition_table(
@@ -78,7 +84,10 @@ def transition_table(
     condition: Any = None,
     diffusion: float | None = None,
     seed: int | None = 0,
-) -> pd.DataFrame:
+    *,
+    fates: Any = None,
+    n_resamples: int | None = None,
+) -> Any:
     """Return what each cluster at ``start_time`` (a row) has become at ``end_time`` (the columns). Rows sum to 1.
 
     With an earlier ``end_time``, a row says where that cluster came from. The axes' names say which is which.
@@ -89,111 +98,45 @@ def transition_table(
         The trained flow, and the ``obs`` column of clusters.
     start_time, end_time
         Two observed times.
-    condition, diffusion, seed
-        As for :func:`fate_probabilities`.
+    condition, diffusion, seed, fates, n_resamples
+        As for :func:`fate_probabilities`. ``fates`` needs a later ``end_time``.
 
     Returns
     -------
-    Clusters at ``start_time`` × clusters at ``end_time``.
+    Clusters at ``start_time`` × clusters at ``end_time``. If some cells have no sampled relatives there, a last column
+    ``"lost"`` or, looking back, ``"new"`` holds their share. With ``n_resamples``, a :class:`Spread` of such frames.
 
     Examples
     --------
     >>> tl.transition_table(flow, "cell_type", 0, 8).index.name
     'from cell_type at time 0'
     """
-    labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion=diffusion, seed=seed)
-    course = lineage.course
+    labels, course = clusters(flow, cluster_key), flow.experiment.course(condition)
     start, end = (course.knot(flow.experiment.axis.resolve(time)) for time in (start_time, end_time))
-    rows, columns = (labels[course.populations[k]].remove_unused_categories().categories for k in (start, end))
-    mass = lineage.follow({start: one_hot(labels[course.populations[start]], rows)}, end, forward=end >= start)
-    table = shares(mass.T @ one_hot(labels[course.populations[end]], columns))
+    if fates is not None and end < start:
+        raise ValueError(
+            "`fates` needs an `end_time` after `start_time`. For the origins of cells, use `tl.ancestors`."
+        )
+    (rows, sources), (columns, targets) = (_one_hot(labels[course.populations[k]]) for k in (start, end))
+    found = None if fates is None else Fates.read(flow, cluster_key, fates, end_time)
+    columns = [*columns, beside(columns, LOST if end >= start else NEW)] if found is None else list(found.columns)
     words = ("from", "to") if end >= start else ("cells of", "came from")
     names = [f"{word} {cluster_key} at time {course.times[k]:g}" for word, k in zip(words, (start, end), strict=True)]
-    return pd.DataFrame(table, pd.Index(list(rows), name=names[0]), pd.Index(list(columns), name=names[1]))
 
+    def answer(seed: int | None, resample: bool) -> pd.DataFrame:
+        lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed, resample=resample)
+        if found is None:
+            relatives = lineage.follow({start: sources}, end, forward=end >= start)
+            table = np.column_stack([relatives.cells.T @ targets, relatives.missed + relatives.gone])
+        else:
+            table = sources.T @ found.offspring(lineage)[start]
+        return pd.DataFrame(shares(table), pd.Index(rows, name=names[0]), pd.Index(columns, name=names[1]))
 
-def _relatives(
-    flow: Flow, cells: Any, time: Any, condition: Any, diffusion: float | None, seed: int | None, forward: bool
-) -> pd.Series:
-    known = flow.experiment.cells
-    chosen = np.isin(np.arange(len(known.z)), positions(cells, known.index))
-    if condition is None and len(arms := set(known.condition[chosen]) & set(flow.experiment.conditions)) == 1:
-        condition = arms.pop()
-    lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed)
-    course = lineage.course
-    end = course.knot(flow.experiment.axis.resolve(time))
-    sources = {k: chosen[rows, None].astype(float) for k, rows in enumerate(course.populations) if chosen[rows].any()}
-    sources = {k: mass for k, mass in sources.items() if k == end or (k < end) == forward}
-    if not sources:
-        side, other = ("before", "ancestors") if forward else ("after", "descendants")
-        raise ValueError(
-            f"None of these cells is in this arm at or {side} time {course.times[end]:g}. Try `tl.{other}`."
-        )
-    mass = lineage.follow(sources, end, forward)[:, 0]
-    name = f"{'descendants' if forward else 'ancestors'} at time {course.times[end]:g}"
-    return pd.Series(mass / mass.sum(), known.index[course.populations[end]], name=name)
-
-
-def descendants(
-    flow: Flow,
-    cells: Any,
-    time: Any,
-    condition: Any = None,
-    diffusion: float | None = None,
-    seed: int | None = 0,
-) -> pd.Series:
-    """Return how some cells' descendants are spread over a later time point's cells.
-
-    Parameters
-    ----------
-    flow
-        The trained flow.
-    cells
-        Names, positions or a mask. Those later than ``time`` are ignored.
-    time
-        An observed time. Between them there are no cells to weigh: :func:`predict` with ``relatives_of`` gives some.
-    condition, diffusion, seed
-        As for :func:`fate_probabilities`.
-
-    Returns
-    -------
-    A weight for each cell of that time. They sum to 1.
-    """
-    return _relatives(flow, cells, time, condition, diffusion, seed, forward=True)
-
-
-def ancestors(
-    flow: Flow,
-    cells: Any,
-    time: Any,
-    condition: Any = None,
-    diffusion: float | None = None,
-    seed: int | None = 0,
-) -> pd.Series:
-    """Return how some cells' ancestors are spread over an earlier time point's cells.
-
-    Parameters
-    ----------
-    flow, cells, time, condition, diffusion, seed
-        As for :func:`descendants`. Cells earlier than ``time`` are ignored.
-
-    Returns
-    -------
-    A weight for each cell of that time. They sum to 1.
-
-    Examples
-    --------
-    >>> weights = tl.ancestors(flow, adata.obs["cell_type"] == "A", time=2)
-    """
-    return _relatives(flow, cells, time, condition, diffusion, seed, forward=False)
+    return with_spread(answer, n_resamples, seed)
 
 
 def cluster_flows(
-    flow: Flow,
-    cluster_key: str,
-    condition: Any = None,
-    diffusion: float | None = None,
-    seed: int | None = 0,
+    flow: Flow, cluster_key: str, condition: Any = None, diffusion: float | None = None, seed: int | None = 0
 ) -> dict[tuple[float, float], pd.DataFrame]:
     """Return the movement between clusters over every interval, for :func:`flatscvi.pl.sankey`.
 
@@ -206,17 +149,23 @@ def cluster_flows(
     -------
     A frame for each interval, with a row per pair of clusters, ``from`` and ``to``. ``earlier_share`` is the share of
     all the earlier cells that make that step, and ``later_share`` that of all the later cells that made it. They
-    differ where cells grow.
+    differ where shares change. Cells with no sampled descendants go to ``"lost"``, and those with no sampled ancestors
+    come from ``"new"``. A type that one time point lacks and a later one has goes to, and comes from, ``"missed"``.
     """
-    labels, course, flows = clusters(flow, cluster_key), flow.experiment.course(condition), {}
+    labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion=diffusion, seed=seed)
+    course, flows = lineage.course, {}
+    lost, new, missed = (beside(labels.categories, word) for word in (LOST, NEW, MISSED))
+
+    def steps(k: int, other: int, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        found = lineage.follow({k: sources}, other, forward=other > k)
+        table = shares(np.column_stack([found.cells.T @ targets, found.missed, found.gone]))
+        return np.pad(table * sources.mean(axis=0)[:, None], ((0, 2), (0, 0)))
+
     for k, segment in enumerate(course.segments):
-        ends = (segment.start, segment.end)
-        onward, back = (
-            transition_table(flow, cluster_key, *times, condition=condition, diffusion=diffusion, seed=seed).mul(
-                pd.Series(labels[rows]).value_counts(normalize=True).loc[lambda share: share > 0].to_dict(), axis=0
-            )
-            for times, rows in zip((ends, ends[::-1]), course.populations[k : k + 2], strict=True)
-        )
-        steps = pd.MultiIndex.from_product([onward.index, onward.columns], names=["from", "to"]).to_frame(index=False)
-        flows[ends] = steps.assign(earlier_share=onward.to_numpy().ravel(), later_share=back.to_numpy().T.ravel())
+        (earlier, before), (later, after) = (_one_hot(labels[rows]) for rows in course.populations[k : k + 2])
+        onward, back = steps(k, k + 1, before, after), steps(k + 1, k, after, before).T
+        pairs = pd.MultiIndex.from_product([[*earlier, missed, new], [*later, missed, lost]], names=["from", "to"])
+        table = pairs.to_frame(index=False).assign(earlier_share=onward.ravel(), later_share=back.ravel())
+        is_needed = np.pad(np.ones((len(earlier), len(later)), bool), (0, 2)) | (onward + back > 0)
+        flows[segment.start, segment.end] = table[is_needed.ravel()].reset_index(drop=True)
     return flows

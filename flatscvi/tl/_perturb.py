@@ -9,9 +9,9 @@ import pandas as pd
 from flatscvi._checks import positions
 from flatscvi._counts import normalised, row_sums
 from flatscvi.experiment import Course, Decoder
-from flatscvi.lineage import Flow
-from flatscvi.tl._fates import fates_at, final_clusters
-from flatscvi.tl._models import clusters, joined
+from flatscvi.lineage import Flow, shares
+from flatscvi.tl._models import joined
+from flatscvi.tl._outcomes import Fates, without_unused
 
 HIGH_PERCENTILE = 99
 
@@ -19,13 +19,16 @@ HIGH_PERCENTILE = 99
 def perturb(
     flow: Flow,
     vae: Decoder,
-    cluster_key: str,
+    cluster_key: str | None = None,
     knock_out: Sequence[str] | str | None = None,
     overexpress: Sequence[str] | str | None = None,
     indices: Any = None,
     condition: Any = None,
     diffusion: float | None = None,
     seed: int | None = 0,
+    *,
+    end_time: Any = None,
+    fates: Any = None,
 ) -> pd.DataFrame:
     """Change genes' counts, encode the cells again, and return the shift in their fate probabilities.
 
@@ -41,20 +44,24 @@ def perturb(
     overexpress
         Genes raised to their 99th percentile over cells, at each cell's own depth, and to at least one count.
     indices
-        Cells to change. By default all before the last time point.
-    condition, diffusion, seed
+        Cells to change. By default all before the end time.
+    condition, diffusion, seed, end_time, fates
         As for :func:`fate_probabilities`.
 
     Returns
     -------
     Cells × fates: the probability after the change less that before. Average it over the cells of interest.
     """
-    join, labels = joined(flow, vae), clusters(flow, cluster_key)
-    cells, columns = join.cells, final_clusters(flow, labels)
+    join, found = joined(flow, vae), Fates.read(flow, cluster_key, fates, end_time)
+    experiment, cells = flow.experiment, join.cells
     off, on = (np.empty(0, int) if g is None else positions(g, join.genes, "genes") for g in (knock_out, overexpress))
     if not len(off) + len(on) or np.isin(off, on).any():
         raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
-    rows = positions(cells.time < cells.time.max() if indices is None else indices, cells.index)
+    rows = experiment.rows_until(found.end_time)
+    end = cells.time[rows].max()
+    rows = rows[cells.time[rows] < end] if indices is None else positions(indices, cells.index)
+    if (cells.time[rows] > end).any():
+        raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
 
     spread = np.arange(0, len(cells.z), 1 + len(cells.z) // 20_000)
     levels = np.vstack([normalised(block, 1)[:, on].toarray() for _, block in join.counts(spread)])
@@ -66,12 +73,19 @@ def perturb(
         before.append(vae.encode(block, covariates_of=like))
         after.append(vae.encode(changed, covariates_of=like))
 
-    def fates(z: np.ndarray, course: Course, time: float) -> np.ndarray:
-        return fates_at(
-            flow.get_lineage(course.condition, diffusion=diffusion, seed=seed), labels, columns, z, course.knot(time)
-        )
+    outcomes: dict[Any, tuple] = {}
 
-    old, new = (
-        flow.experiment.evaluate_cells(fates, rows, z=np.vstack(z), condition=condition) for z in (before, after)
-    )
-    return pd.DataFrame(new - old, cells.index[rows], pd.Index(list(columns), name=cluster_key))
+    def chances(z: np.ndarray, like: np.ndarray, course: Course, time: float) -> np.ndarray:
+        if course.condition not in outcomes:
+            lineage = flow.get_lineage(course.condition, diffusion=diffusion, seed=seed)
+            outcomes[course.condition] = lineage, found.outcomes(lineage)
+        (lineage, totals), k = outcomes[course.condition], course.knot(time)
+        return shares(lineage.near(z, like, k) @ totals[k])
+
+    old, new = np.vstack(before), np.vstack(after)
+
+    def shift(places: np.ndarray, course: Course, time: float) -> np.ndarray:
+        return chances(new[places], rows[places], course, time) - chances(old[places], rows[places], course, time)
+
+    shifts = experiment.evaluate_cells(shift, rows, z=np.arange(len(rows)), condition=condition)
+    return without_unused(pd.DataFrame(shifts, cells.index[rows], found.columns))

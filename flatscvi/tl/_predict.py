@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn.neighbors import KNeighborsClassifier
 
 from flatscvi import _keys
-from flatscvi._checks import fits_in_memory, obs_column, points, whole
+from flatscvi._checks import as_list, fits_in_memory, obs_column, points, whole
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
 from flatscvi.tl._models import clusters, joined
@@ -77,8 +77,8 @@ def predict(
     arm = flow.experiment.course(condition).condition
     if (key := flow.experiment.keys.condition_key) is not None:
         obs[key] = pd.Categorical([arm] * len(z))
-    if (key := flow.experiment.keys.couple_within) is not None:
-        obs[key] = pd.Categorical(cells.group[sources])
+    for place, key in enumerate(flow.experiment.keys.groups):
+        obs[key] = pd.Categorical([as_list(group)[place] for group in cells.group[sources]])
     obs.index = [f"predicted_{'' if arm is None else f'{arm}_'}{moment:g}_{i}" for i in range(len(z))]
     return AnnData(
         counts,

@@ -7,20 +7,39 @@ from flatscvi._scvi import saved_attributes
 
 FORMAT_VERSION = 2
 
-# Format 1 did not save its settings. These are the values that its releases had; they must never change.
+# Format 1 saved no settings. The first four are its releases' values, and the rest are format 2's first, since fates
+# come from the saved cells. They must never change.
 _FORMAT_1_SETTINGS = {
     "score_noise": 0.1,
     "min_steps": 12,
     "tolerance": 1e-5,
     "min_pool": 2000,
-    "min_group_cells": 5,
-    "diffusion": 1.0,
-    "max_landmarks": 2000,
-    "paths_per_interval": 16_000,
-    "paths_per_arm": 192_000,
-    "path_neighbours": 3,
+    "diffusion": 0.25,
+    "least_blur": 0.25,
+    "sinkhorn_rounds": 50,
     "cell_neighbours": 10,
-    "balancing_rounds": 10,
+    "plan_entries": 8_000_000,
+    "min_landmarks": 250,
+    "max_landmarks": 1500,
+    "min_group_cells": 5,
+    "max_parts": 30,
+    "part_cells": 6,
+    "separation": 4.0,
+    "bridge": 0.65,
+    "bridge_cells": 20,
+    "prior_cells": 10,
+    "prior_spread": 2.0,
+    "least_spread": 0.03,
+    "reach": 3,
+    "far_moves": 4.0,
+    "far_spacings": 2.0,
+    "distinct": 0.75,
+    "room": 1 / 3,
+    "shift_gain": 1.5,
+    "least_route": 0.3,
+    "main_route": 0.3,
+    "least_growth": 0.1,
+    "widest_prior": 0.7,
 }
 
 

@@ -1,71 +1,79 @@
 """Optimal transport between two small populations. POT is imported late, because it loads every array library."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
 
 MAX_ITERATIONS = 50_000_000  # POT's default stops early from about 2,000 × 2,000
-BLUR = 0.1  # entropic regularisation, as a share of the relaxation
-CENTRING_ROUNDS = 2
-MAX_SINKHORN_STEPS = 2000
-MASS_TOLERANCE = 3e-4  # of the mass that one step moves
-LEAST_MASS = 1e-3  # relative to the mean: a dying cell must still have somewhere to go
+BLUR = 0.1  # of a relaxed plan: its entropic regularisation, as a share of the price
+RELAXED_ROUNDS = 300  # each shrinks the error by 1 + BLUR, at least
 
 
-def exact_plan(cost: np.ndarray, source: np.ndarray | None = None) -> np.ndarray:
-    """Return the optimal plan from the masses ``source`` (by default equal) to equal masses. It sums to 1."""
+class ExactPlan(NamedTuple):
+    """An optimal plan, which sums to 1, and its dual potentials."""
+
+    plan: sparse.coo_array
+    row_potential: np.ndarray
+    column_potential: np.ndarray
+
+
+def solve_exact(cost: np.ndarray, source: np.ndarray | None = None, target: np.ndarray | None = None) -> ExactPlan:
+    """Solve optimal transport between masses, by default equal. An infinite cost bars a pair, as far as it can be."""
     import ot
 
-    if not np.isfinite(cost).all():  # POT would report a distance of 0
-        raise ValueError("The transport cost holds NaN or infinite values.")
-    n, m = cost.shape
-    source = np.full(n, 1 / n) if source is None else source / source.sum()
-    plan, log = ot.emd(source, np.full(m, 1 / m), cost / (cost.max() or 1), numItermax=MAX_ITERATIONS, log=True)
+    if np.isnan(cost).any():  # POT would report a distance of 0
+        raise ValueError("The transport cost holds NaN.")
+    scale = cost.max(where=cost < np.inf, initial=0) or 1
+    masses = [np.ones(n) if mass is None else mass for mass, n in zip((source, target), cost.shape, strict=True)]
+    a, b = (mass / mass.sum() for mass in masses)
+    plan, log = ot.emd(a, b, np.minimum(cost / scale, 100), numItermax=MAX_ITERATIONS, log=True)
     if log["result_code"] != 1:
-        raise RuntimeError(f"Exact optimal transport of {n:,} × {m:,} cells did not converge: {log['warning']}")
-    return plan
+        raise RuntimeError(
+            f"Exact optimal transport of {len(a):,} × {len(b):,} cells did not converge: {log['warning']}"
+        )
+    return ExactPlan(sparse.coo_array(plan), scale * log["u"], scale * log["v"])
 
 
-def relaxed_marginal(x0: np.ndarray, x1: np.ndarray, prior: np.ndarray, relaxation: float) -> np.ndarray:
-    """Return the share of ``x1`` that descends from each cell of ``x0``.
+def blurred_plan(cost: np.ndarray, exact: ExactPlan, blur: float, n_rounds: int) -> np.ndarray:
+    """Return the entropic plan, ∝ exp(−cost / blur), with the masses of the ``exact`` one.
 
-    Every later cell has an ancestor, but the earlier cells' masses may leave ``prior`` at a cost of ``relaxation`` ×
-    KL, in units of the mean squared distance between cells. Both populations are centred first, with the fitted
-    masses. Otherwise a plain drift would be read as growth of the cells in front.
+    Sinkhorn's iteration starts from the exact potentials, so it neither underflows nor crawls when the blur is small.
     """
-    prior = prior / prior.sum()
-    x0, x1 = x0 - prior @ x0, x1 - x1.mean(axis=0)
-    unit = relaxation * ((x0.var(axis=0).sum() + x1.var(axis=0).sum()) or 1.0)
-    # Terms of one later cell alone don't move the optimum, and nor does a floor against underflow.
-    gain = (2 * x0 @ x1.T - np.square(x0).sum(axis=1, keepdims=True)) / (unit * BLUR)
-    kernel = np.exp(np.maximum(gain - gain.max(axis=0), -200))
-    rows, mass = prior, prior
-    for _ in range(CENTRING_ROUNDS):
-        # Moving x0 adds a term of each earlier cell alone to the cost, which is the same as tilting its prior.
-        tilt = x0 @ (mass @ x0) * 2 / (unit * (1 + BLUR))
-        rows, mass = _sinkhorn(kernel, prior * np.exp(np.maximum(tilt - tilt.max(), -100)), rows)
-    mass = np.maximum(mass, LEAST_MASS / len(mass))
-    return mass / mass.sum()
+    a, b = exact.plan.sum(axis=1), exact.plan.sum(axis=0)
+    slack = cost - exact.row_potential[:, None] - exact.column_potential
+    slack -= slack.min(axis=1, keepdims=True)
+    slack -= slack.min(axis=0)
+    kernel = np.exp(-np.minimum(slack / blur, 60)) * (cost < np.inf)
+    columns = b
+    for _ in range(n_rounds):
+        rows = a / (kernel @ columns)
+        columns = b / (rows @ kernel)
+    return rows[:, None] * kernel * columns
 
 
-def _sinkhorn(kernel: np.ndarray, prior: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the row scaling and row sums of the plan with equal columns and relaxed rows (Chizat et al. 2018).
+def relaxed_plan(cost: np.ndarray, prior: np.ndarray, target: np.ndarray, price: float, most: np.ndarray) -> np.ndarray:
+    """Return the plan to ``target`` whose row sums may leave ``prior``, at ``price`` × KL (Chizat et al. 2018).
 
-    POT's solver waits for the scalings' common factor to settle, which takes most of its time and moves no mass.
+    A row's sum exceeds ``most`` only for columns that no other row can serve. A column whose costs are all infinite
+    stays empty, which POT's solver can't do.
     """
-    previous = np.zeros_like(prior)
-    for _ in range(MAX_SINKHORN_STEPS):
-        reach = kernel @ (1 / (rows @ kernel)) / kernel.shape[1]
-        if np.abs((mass := rows * reach) - previous).sum() < MASS_TOLERANCE:
-            return rows, mass
-        rows, previous = prior * reach ** (-1 / (1 + BLUR)), mass
-    raise RuntimeError("Unbalanced optimal transport did not converge. Try `unbalanced=False`.")
+    least = cost.min(axis=0, where=cost < np.inf, initial=np.finfo(float).max)
+    kernel = np.exp(-np.minimum((cost - least) / (price * BLUR), 200)) * (cost < np.inf)
+    rows = prior
+    for _ in range(RELAXED_ROUNDS):
+        reach = np.maximum(kernel @ (target / np.maximum(rows @ kernel, 1e-200)), 1e-100)
+        rows = np.maximum(np.minimum(prior * reach ** (-1 / (1 + BLUR)), most / reach), 1e-100)
+    return rows[:, None] * kernel * (target / np.maximum(rows @ kernel, 1e-200))
 
 
-def draw_partners(plan: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draw a column for each of ``rows``, in proportion to that row of the plan."""
-    row, column = np.divmod(np.flatnonzero(plan > 0), plan.shape[1])
-    ends = np.cumsum(plan[row, column] / plan.sum(axis=1)[row])  # row i covers (i, i + 1]
-    return column[np.searchsorted(ends, rows + rng.uniform(1e-6, 1 - 1e-6, len(rows)))]
+def draw_partners(plan: sparse.sparray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw a column for each of ``rows``, in proportion to that row of the plan, which must not be empty."""
+    plan = sparse.csr_array(plan)
+    row = np.repeat(np.arange(plan.shape[0]), np.diff(plan.indptr))
+    ends = np.cumsum(plan.data / plan.sum(axis=1)[row])  # each row that is not empty covers a length of 1
+    starts = np.append(0, ends)[plan.indptr[rows]]
+    return plan.indices[np.searchsorted(ends, starts + rng.uniform(1e-6, 1 - 1e-6, len(rows)))]
 
 
 def systematic_sample(weights: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
@@ -75,15 +83,3 @@ def systematic_sample(weights: np.ndarray, n: int, rng: np.random.Generator) -> 
     return rng.permutation(
         order[np.searchsorted(ends, (np.arange(n) + rng.uniform(0.01, 0.99)) / max(n, 1) * ends[-1])]
     )
-
-
-def balance(links: sparse.csr_array, source: np.ndarray, n_rounds: int) -> sparse.csr_array:
-    """Scale a sparse matrix until its rows sum to ``source`` and its columns are near equal (Sinkhorn's iteration).
-
-    The rounds are few on purpose: they correct sampling noise, without forcing mass through rare stray links.
-    """
-    rows = source / links.sum(axis=1)
-    for _ in range(n_rounds):
-        columns = 1 / (rows @ links)
-        rows = source / (links @ columns)
-    return sparse.csr_array(links * rows[:, None] * columns)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flatscvi import FlatSCVI, LatentFlowModel, datasets
+from flatscvi import FlatSCVI, LatentFlowModel, datasets, tl
 from flatscvi.cli import main
 
 SCRIPT = "<script>alert(1)</script>"
@@ -50,6 +50,22 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
     words = ["predict", out, "--time", 2, "P3", "--condition", "control", "--n-cells", 50, "--cluster-key", "cell_type"]
     assert command(*words, "--out", tmp_path / "p.h5ad") == 0
     assert ad.read_h5ad(tmp_path / "p.h5ad").obs["time"].value_counts().to_dict() == {2: 50, 4: 50}
+
+
+def test_a_run_answers_the_users_own_question(small, tmp_path):
+    small.obs["gate"] = np.tile([1, 2], 120)
+    small.write_h5ad(tmp_path / "data.h5ad")
+    words = ["run", tmp_path / "data.h5ad", "--time-key", "day", "--out", (out := tmp_path / "out"), "--max-epochs", 2]
+    words += ["--cluster-key", "cell_type", "--fates", "mature=A,B", "--end-time", 1, "--resamples", 3]
+    assert command(*words, "--couple-within", "sample", "--couple-within", "gate") == 0
+    results = ad.read_h5ad(out / "results.h5ad")
+    flow, early = LatentFlowModel.load(out / "flow", results), results.obs["day"] <= 1
+    expected = tl.fate_probabilities(flow, "cell_type", end_time=1, fates={"mature": ["A", "B"]}, n_resamples=3)
+    assert np.allclose(results.obsm["fate_probabilities"][early], expected.estimate)
+    assert np.allclose(results.obsm["fate_probabilities_sd"][early], expected.sd)
+    assert results.obsm["fate_probabilities"][~early].isna().all(axis=None)
+    assert command("predict", out, "--time", 2, "--group", "sample_2", "--group", 1, "--out", tmp_path / "p.h5ad") == 0
+    assert set(ad.read_h5ad(tmp_path / "p.h5ad").obs[["sample", "gate"]].itertuples(False)) == {("sample_2", 1)}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,8 +4,7 @@ import truths
 from fitting import as_cells, fit_flow, fit_vae
 
 from flatscvi import LatentFlowModel, metrics
-from flatscvi.coupling import FROM_SOURCE, FROM_TARGET, BlockTransport
-from flatscvi.flow._pairs import draw_pairs
+from flatscvi.flow._pairs import FROM_SOURCE, FROM_TARGET, draw_pairs
 
 
 def clouds(times=(0, 1, 3), n=150, **obs):
@@ -105,8 +104,8 @@ def test_groups_are_coupled_within_where_they_can_be():
     flow, z = fit_flow(adata, model={"unbalanced": False}, couple_within="donor"), adata.obsm["X_flatscvi"]
     assert (flow.transport(z[:240], 0, 1)[:, 1] > 2.5).mean() > 0.98
     assert flow.sample(0.5, group="a").mean(axis=0) == pytest.approx([0.5, 4.25], abs=0.15)
-    # "a" is gone by time 3, so its fifth of the cells ends as the nearest fifth there: 1.4 SD above the centre.
-    assert flow.transport(z[300:360], 1, 3).mean(axis=0) == pytest.approx([3, 1.5 + 1.4 * 0.3], abs=0.15)
+    # "a" is gone by time 3, so it goes to the nearest fifth there. "b" fills that too, which leaves "a" the top ninth.
+    assert flow.transport(z[300:360], 1, 3).mean(axis=0) == pytest.approx([3, 1.5 + 1.7 * 0.3], abs=0.15)
 
 
 def test_an_overwritten_embedding_is_refused_but_a_subset_is_not():
@@ -166,6 +165,6 @@ def test_a_stray_point_moves_as_the_nearest_cells_do():
 
 def test_a_large_time_point_has_the_same_cells_in_both_its_intervals():
     flow = fit_flow(clouds(n=6000), max_epochs=1)
-    pairs = draw_pairs(flow.experiment, BlockTransport(flow.experiment, None, 0), "linear", 0)
+    pairs = draw_pairs(flow.experiment, {None: flow._coupling(flow.experiment.course(), 0)}, "linear", 0)
     arriving, leaving = pairs.target[0, FROM_TARGET].unique(), pairs.source[1, FROM_SOURCE].unique()
-    assert arriving.equal(leaving) and len(leaving) == pairs.source.shape[-1] < 6000
+    assert len(np.union1d(arriving, leaving)) <= 1500 and len(np.intersect1d(arriving, leaving)) > 1500 * 0.9

@@ -159,6 +159,10 @@ def test_cellrank_finds_both_fates(trained, kind):
     )
     assert set(estimator.terminal_states.cat.categories) == {"A", "B"}
     assert np.corrcoef(estimator.fate_probabilities["A"].X[:, 0], adata.obs["fate_probability"])[0, 1] > 0.8
+    if kind == "real_time":
+        estimator.compute_macrostates(3, cluster_key="cell_type").predict_terminal_states().predict_initial_states()
+        assert set(estimator.terminal_states.cat.categories) == {"A", "B"}
+        assert set(adata.obs["day"][estimator.initial_states.notna()]) == {0}
 
 
 @pytest.mark.slow

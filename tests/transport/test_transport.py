@@ -13,51 +13,49 @@ from flatscvi import transport
 from flatscvi.transport import _coupling
 
 
-@given(
-    st.integers(0, 10_000), st.integers(3, 40), st.integers(3, 40), st.sampled_from([1e-6, 1, 1e6]), st.floats(0.01, 10)
-)
-def test_couplings_have_their_marginals(seed, n, m, scale, relaxation):
+@given(st.integers(0, 10_000), st.integers(3, 40), st.integers(3, 40), st.sampled_from([1e-6, 1, 1e6]))
+def test_plans_have_their_marginals(seed, n, m, scale):
     rng = np.random.default_rng(seed)
     x0, x1 = (scale * (1000 + rng.standard_t(2, (k, 3))) for k in (n, m))
-    mass = transport.relaxed_marginal(x0, x1, rng.lognormal(size=n), relaxation)
-    plan = transport.exact_plan(cdist(x0, x1, "sqeuclidean"), mass)
-    assert mass.min() > 0 and plan.min() >= 0
-    assert np.allclose(plan.sum(axis=1), mass) and np.allclose(plan.sum(axis=0), 1 / m)
+    a, b = rng.dirichlet(np.ones(n)), rng.dirichlet(np.ones(m))
+    plan = transport.solve_exact(cdist(x0, x1, "sqeuclidean"), a, b).plan
+    assert plan.min() >= 0 and np.allclose(plan.sum(axis=1), a) and np.allclose(plan.sum(axis=0), b)
     rows = np.arange(n).repeat(3)
-    assert (plan[rows, transport.draw_partners(plan, rows, rng)] > 0).all()
+    assert (plan.toarray()[rows, transport.draw_partners(plan, rows, rng)] > 0).all()
+
+
+@pytest.mark.parametrize("blur", [0.3, 3])
+def test_the_blurred_plan_is_that_of_pot(blur):
+    rng = np.random.default_rng(0)
+    cost, a = (
+        cdist(rng.normal(size=(80, 3)), 5 + rng.normal(size=(60, 3)), "sqeuclidean"),
+        rng.dirichlet(np.full(80, 5)),
+    )
+    expected = ot.sinkhorn(a, np.full(60, 1 / 60), cost, blur, "sinkhorn_log", numItermax=5000)
+    assert np.abs(transport.blurred_plan(cost, transport.solve_exact(cost, a), blur, 50) - expected).sum() < 0.01
 
 
 def test_the_exact_plan_is_the_optimal_assignment():
     cost = np.random.default_rng(0).random((60, 60))
-    assert (transport.exact_plan(cost) * cost).sum() == pytest.approx(cost[linear_sum_assignment(cost)].mean())
+    assert (transport.solve_exact(cost).plan * cost).sum() == pytest.approx(cost[linear_sum_assignment(cost)].mean())
 
 
 @pytest.mark.filterwarnings("ignore:numItermax")
 def test_a_solver_that_fails_is_an_error(monkeypatch):
     with pytest.raises(ValueError, match="NaN"):
-        transport.exact_plan(np.full((3, 3), np.nan))
+        transport.solve_exact(np.full((3, 3), np.nan))
     monkeypatch.setattr(_coupling, "MAX_ITERATIONS", 5)
     with pytest.raises(RuntimeError, match="did not converge"):
-        transport.exact_plan(np.random.default_rng(0).random((50, 50)))
+        transport.solve_exact(np.random.default_rng(0).random((50, 50)))
 
 
-@pytest.mark.parametrize("relaxation", [0.1, 0.3, 3])
-def test_the_relaxed_marginal_is_that_of_pot(relaxation):
+@pytest.mark.parametrize("price", [0.1, 0.3, 3])
+def test_the_relaxed_plan_is_that_of_pot(price):
     rng = np.random.default_rng(0)
-    x0, x1 = (rng.normal(size=(150, 3)) + 5 * (rng.random((150, 1)) < share) for share in (0.2, 0.6))
-    prior, unit = rng.dirichlet(np.full(150, 5)), x0.var(axis=0).sum() + x1.var(axis=0).sum()
-    mass = prior
-    for _ in range(2):
-        cost = cdist(x0 - mass @ x0, x1 - x1.mean(axis=0), "sqeuclidean") / unit
-        weights = (relaxation / 10, (relaxation, np.inf))
-        mass = ot.sinkhorn_unbalanced(prior, np.full(150, 1 / 150), cost, *weights, stopThr=1e-10).sum(axis=1)
-    assert np.abs(transport.relaxed_marginal(x0, x1, prior, relaxation) - mass).sum() < 0.01
-
-
-def test_a_drift_is_not_read_as_growth():
-    x = np.random.default_rng(0).normal(size=(200, 2))
-    mass = transport.relaxed_marginal(x, x + [10, 0], np.ones(200), 0.25)
-    assert abs(mass @ x[:, 0] - x[:, 0].mean()) < 0.02
+    cost, prior, target = rng.random((6, 150)), rng.dirichlet(np.ones(6)), rng.dirichlet(np.full(150, 5))
+    expected = ot.sinkhorn_unbalanced(prior, target, cost, price / 10, (price, np.inf), stopThr=1e-12, numItermax=9000)
+    assert np.abs(transport.relaxed_plan(cost, prior, target, price, np.ones(6)) - expected).sum() < 0.01
+    assert transport.relaxed_plan(cost, prior, target, price, 1.1 * prior).sum(axis=1).max() < 1.101 * prior.max()
 
 
 def test_hermite_paths_with_spline_slopes_are_the_natural_cubic_spline():
