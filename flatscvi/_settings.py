@@ -32,7 +32,7 @@ class Settings:
     bridge_cells: int = 20  # over which that density is measured
     prior_cells: int = 10  # that a typical part's spread counts for, in estimating a piece's
     prior_spread: float = 2.0  # a piece's variance is expected to be this many times a part's
-    least_spread: float = 0.03  # of a part, as a share of the time point's variance
+    least_spread: float = 0.1  # of a part, as a share of the time point's variance
 
     # Routes
     reach: int = 3  # nearest cells whose mean is the distance to an island
@@ -40,7 +40,7 @@ class Settings:
     far_spacings: float = 2.0  # plus this many squared distances between their cells
     distinct: float = 0.75  # a route must be this much shorter than those that its islands were refused
     room: float = 1 / 3  # the part of an island's share that the other end must have room for
-    shift_gain: float = 1.5  # how many times as well a common shift must fit as none
+    shift_gain: float = 2.0  # how many times as well a common shift must fit as none
     least_route: float = 0.3  # as a share of the later island
     main_route: float = 0.3  # as a share of the earlier island
     least_growth: float = 0.1  # of an island that no later cell names

@@ -20,7 +20,6 @@ class Shore:
         self.island = np.unique(island, return_inverse=True)[1]
         self.members = [np.flatnonzero(self.island == k) for k in range(self.island.max() + 1)]
         self.shares, self.sizes = np.bincount(self.island, self.mass), np.bincount(self.island)
-        self.is_stray = self.sizes <= reach
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sum rows of ``values``, one for each point, by island."""
@@ -33,6 +32,11 @@ class Shore:
     def quartile(self, values: np.ndarray) -> np.ndarray:
         """Return each island's lower quartile of the rows of ``values``."""
         return np.stack([np.quantile(values[rows], 0.25, axis=0) for rows in self.members])
+
+    def strays_of(self, chosen: np.ndarray) -> np.ndarray:
+        """Return which islands are of a few cells only, and lie nearest to one of the ``chosen`` islands."""
+        is_stray = self.sizes <= self.reach
+        return is_stray & chosen[np.where(is_stray, np.inf, cdist(self.centres, self.centres)).argmin(axis=1)]
 
     @cached_property
     def centres(self) -> np.ndarray:
@@ -66,7 +70,7 @@ def find_routes(earlier: Shore, later: Shore, relaxation: float, settings: Setti
     # A route is too long if one of its islands has a counterpart that is far nearer.
     gap = np.minimum(later.quartile(back.T).T, earlier.quartile(onward.T))
     apart = cdist(earlier.centres + shift, later.centres, "sqeuclidean")
-    moves = np.minimum.outer(
+    moves = shift @ shift + np.minimum.outer(
         _move(apart, settings.room * earlier.shares, later.shares),
         _move(apart.T, settings.room * later.shares, earlier.shares),
     )
@@ -76,9 +80,9 @@ def find_routes(earlier: Shore, later: Shore, relaxation: float, settings: Setti
     refused = settings.distinct * np.where(allowed, np.inf, apart)
     tempting = allowed & (apart < refused.min(axis=1, keepdims=True))
     allowed = tempting | (allowed & (apart < refused.min(axis=0)))
-    # A stray cell or two are no type of their own: they are neither lost nor new.
-    tempting |= earlier.is_stray[:, None] & (gap == gap.min(axis=1, keepdims=True))
-    allowed |= tempting | (later.is_stray & (gap == gap.min(axis=0)))
+    # A stray cell or two are no type of their own: they are lost, or new, only with the island beside them.
+    tempting |= earlier.strays_of(allowed.any(axis=1))[:, None] & (gap == gap.min(axis=1, keepdims=True))
+    allowed |= tempting | (later.strays_of(allowed.any(axis=0)) & (gap == gap.min(axis=0)))
 
     # An island of n cells grows at most n²-fold, or a few that are ahead of the rest would be everyone's ancestors.
     most = earlier.shares * earlier.sizes**2
@@ -111,7 +115,7 @@ def _common_shift(earlier: Shore, later: Shore, gain: float) -> np.ndarray:
 
     def misfit(s: float) -> float:
         shifted = cost + 2 * s * ahead
-        nearest = earlier.mass @ shifted.min(axis=1) + later.mass @ shifted.min(axis=0)
-        return float(nearest / 2 + s**2 * step @ step) * (gain if s else 1)
+        ends = np.array([earlier.mass @ shifted.min(axis=1), later.mass @ shifted.min(axis=0)]) + s**2 * step @ step
+        return float(np.sqrt(np.abs(ends.prod()))) * (gain if s else 1)  # one end's fit is enough: types come and go
 
     return min(SHIFTS, key=misfit) * step

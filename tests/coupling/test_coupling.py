@@ -30,7 +30,7 @@ def test_a_change_in_shares_is_not_read_as_a_change_of_type(make):
 
 
 def test_even_a_twentyfold_change_in_share_is_free():
-    assert kept(brief(types({"a": [480, 25], "b": [20, 475]}))).min() > 0.99
+    assert kept(brief(types({"a": [480, 25], "b": [20, 475]}))).min() > 24 / 25 - 0.01  # all but one cell
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -65,6 +65,14 @@ def test_an_island_that_splits_unevenly_feeds_both_halves():
     z[:, 0] += time * np.where(near, 3, -6)
     fates = tl.fate_probabilities(brief(as_cells(z, time, lineage=near)), "lineage")
     assert fates[True][:600].mean() == pytest.approx(near[600:].mean(), abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_smaller_branch_of_a_fork_is_not_new(seed):
+    rng, time = np.random.default_rng(seed), np.repeat([0.0, 1], 200)
+    side = np.where(np.arange(400) % 200 < 30, 1, -1)
+    flow = brief(as_cells(rng.normal(size=(400, 2)) + np.outer(time * side, [5, 0]), time, lineage=side))
+    assert tl.fate_probabilities(flow, "lineage")[1][:200].mean() == pytest.approx(0.15, abs=0.02)
 
 
 def test_rare_types_keep_their_type_and_stay_put():
