@@ -1,7 +1,9 @@
 """Checks of users' arguments, each with an error that names the cause and the cure."""
 
+import os
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -87,12 +89,29 @@ def positions(selection: Any, names: pd.Index, what: str = "cells") -> np.ndarra
     return found
 
 
+def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:
+    """Return the bytes that this process may use: the least of the machine's, a container's and a SLURM job's."""
+    limits = [float(psutil.virtual_memory().total)]
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        root, name = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
+        if not controllers or "memory" in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            files = [root / folder / name for folder in (inner, *inner.parents)]
+            limits += [
+                int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit()
+            ]
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    limits.append(2**20 * int(os.environ.get("SLURM_MEM_PER_NODE", per_cpu)) or np.inf)
+    return min(limits)
+
+
 def fits_in_memory(shape: Sequence[int], bytes_each: int, way_out: str) -> None:
-    """Refuse a result that would take more than three quarters of this machine's memory."""
-    needed, total = float(np.prod(shape, dtype=float)) * bytes_each, psutil.virtual_memory().total
-    if needed > 0.75 * total:
+    """Refuse a result that would take more than three quarters of the memory that this process may use."""
+    needed = float(np.prod(shape, dtype=float)) * bytes_each
+    if needed > 2**26 and needed > 0.75 * (total := memory_limit()):
         size = " × ".join(f"{n:,}" for n in shape)
         raise ValueError(
-            f"A result of {size} values needs {needed / 1e9:,.0f} GB of memory, and this machine has "
-            f"{total / 1e9:,.0f} GB. {way_out}"
+            f"A result of {size} values needs {needed / 1e9:,.1f} GB of memory, and this process may use "
+            f"{total / 1e9:,.1f} GB. {way_out}"
         )

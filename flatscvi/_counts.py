@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -10,6 +11,7 @@ from anndata.abc import CSCDataset
 from scipy import sparse
 
 CHUNK_ENTRIES = 8_000_000  # cells × genes in one chunk of a full pass
+FEW_CELLS = 10  # with fractions, from which one can tell how they came about
 LARGEST_LOG = 20.0  # log2(1 + a million): no logged value is larger
 
 
@@ -59,6 +61,12 @@ def read_rows(matrix: Any, rows: np.ndarray) -> sparse.csr_matrix:
     return sparse.vstack(blocks, format="csr")[order]
 
 
+def digest(matrix: Any) -> list[str]:
+    """Return hashes of all of a matrix's values, which are the same however it is stored."""
+    blocks = (block for _, block in chunks(by_rows(matrix)))
+    return [joblib.hash((b.shape, b.data, b.indices.astype(np.int32), b.indptr.astype(np.int64))) for b in blocks]
+
+
 def row_sums(block: sparse.csr_matrix) -> np.ndarray:
     """Return each cell's total, in float64."""
     return block @ np.ones(block.shape[1])
@@ -91,35 +99,67 @@ def _cells(names: pd.Index) -> str:
 
 def _diagnose(matrix: Any, names: pd.Index) -> tuple[str, pd.Index]:
     """Return why a matrix is not counts (empty if it is), and its cells without counts."""
-    not_finite, negative, fractional = np.zeros((3, len(names)), dtype=bool)
-    totals, unlogged_totals, steps = np.zeros((3, len(names)))
-    largest = 0.0
+    not_finite, negative, fractional, logged = np.zeros((4, len(names)), dtype=bool)
+    totals, unlogged_totals, steps, largest = np.zeros((4, len(names)))
+    n_seen, smallest = np.zeros(matrix.shape[1]), np.full(matrix.shape[1], np.inf)  # by gene, in cells with fractions
     for rows, block in chunks(matrix):
         values = block.data
         totals[rows] = row_sums(block)
         not_finite[rows] = ~np.isfinite(totals[rows])
-        largest = max(largest, float(values.max(initial=0)))
         if values.min(initial=0) < 0 or (values != np.rint(values)).any():
             negative[rows] = _per_row(block, values < 0) > 0
             fractional[rows] = _per_row(block, values != np.rint(values)) > 0
             unlogged_totals[rows] = _per_row(block, np.expm1(np.minimum(values, LARGEST_LOG)))
-            steps[rows] = _count_steps(block)
+            steps[rows], largest[rows] = _count_steps(block), block.max(axis=1).toarray().ravel()
+            logged[rows] = fractional[rows] & (steps[rows] == 0) & _is_log_of_counts(block)
+            part = block[fractional[rows]]
+            n_seen += np.bincount(part.indices, minlength=len(n_seen))
+            np.minimum.at(smallest, part.indices, part.data)
 
-    fault, which = "", _cells(names[fractional])
+    fault, which, n = "", _cells(names[fractional]), fractional.sum()
     if not_finite.any():
         fault = f"holds NaN or infinite values in {_cells(names[not_finite])}"
     elif negative.any():
         fault = f"holds negative values in {_cells(names[negative])}, which looks scaled or z-scored"
-    elif fractional.mean() > 0.1:
-        steps = steps[fractional]
+    elif n >= FEW_CELLS or n > 0.1 * len(names):
+        steps, is_level = steps[fractional], _share_a_total(totals, fractional)
+        is_sparse = (n_seen >= FEW_CELLS) & (n_seen < 0.9 * n)  # a gene that is often 0 is also sometimes about 1
         if _near_equal(totals[fractional]):
             fault = f"sums to {np.median(totals[fractional]):,.6g} in {which}, which looks depth-normalised"
-        elif largest < LARGEST_LOG or _near_equal(unlogged_totals[fractional]):
-            fault = f"holds non-integer values up to {largest:.3g} in {which}, which looks log-normalised"
+        elif largest[fractional].max() < LARGEST_LOG or _near_equal(unlogged_totals[fractional]):
+            fault = (
+                f"holds non-integer values up to {largest[fractional].max():.3g} in {which}, which looks log-normalised"
+            )
+        elif logged.sum() >= max(FEW_CELLS, 0.002 * n):
+            fault = f"holds logarithms of counts in {_cells(names[logged])}, which looks log-normalised"
         # Removing ambient RNA shrinks a cell's counts a little. Normalising inflates some cells, or shrinks all a lot.
         elif (steps > 0).mean() > 0.5 and ((steps > 1.001).mean() > 0.1 or np.median(steps[steps > 0]) < 0.5):
             fault = f"holds counts times a factor per cell in {which}, which looks depth-normalised"
+        elif is_level.any():
+            fault = f"sums to {totals[is_level][0]:,.6g} in {_cells(names[is_level])}, which looks depth-normalised"
+        elif is_sparse.sum() >= 5 and np.median(smallest[is_sparse]) > 3:
+            first = np.median(smallest[is_sparse])
+            fault = f"jumps from 0 to fractions such as {first:.3g} in {which}, which looks like TPM or FPKM"
     return fault, names[totals == 0]
+
+
+def _share_a_total(totals: np.ndarray, fractional: np.ndarray) -> np.ndarray:
+    """Return the cells with fractions whose total is, to six digits, that of far more cells than chance allows."""
+    rounded = np.round(np.log10(np.maximum(totals, 1e-30)) * 1e5)
+    values, counts = np.unique(rounded[fractional], return_counts=True)
+    beside = np.abs(rounded[fractional] - values[counts.argmax()]) < 2000  # within 5%
+    is_many = counts.max() >= max(FEW_CELLS, 0.2 * beside.sum())
+    return fractional & (rounded == values[counts.argmax()]) & is_many
+
+
+def _is_log_of_counts(block: sparse.csr_matrix) -> np.ndarray:
+    """Return the rows that are log(1 + a factor × counts), in base e, 2 or 10."""
+    found = np.zeros(block.shape[0], bool)
+    for base in (np.e, 2, 10):
+        unlogged = np.expm1(np.minimum(block.data, LARGEST_LOG) * np.log(base))
+        step = _count_steps(sparse.csr_matrix((unlogged, block.indices, block.indptr), block.shape))
+        found |= (step > 0) & (_per_row(block, unlogged > 1.5 * np.repeat(step, np.diff(block.indptr))) >= 5)
+    return found & (_per_row(block, block.data >= LARGEST_LOG) == 0)
 
 
 def _per_row(block: sparse.csr_matrix, values: np.ndarray) -> np.ndarray:

@@ -2,13 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import anndata as ad
 import pandas as pd
+from filelock import FileLock, Timeout
+
+_FROM_R = "In R, convert it with `anndataR::write_h5ad(readRDS(path), 'data.h5ad')`."
+_FROM_10X = "In Python, convert it with `scanpy.{}(path).write_h5ad('data.h5ad')`, after adding the times to `obs`."
 
 
 def read_data(path: str | os.PathLike) -> ad.AnnData:
@@ -16,16 +21,50 @@ def read_data(path: str | os.PathLike) -> ad.AnnData:
     path = Path(path).expanduser()
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
+    if path.suffix.lower() in (".rds", ".rda", ".rdata"):
+        raise ValueError(f"{path} is an R object. {_FROM_R}")
+    if ".mtx" in path.suffixes or any(next(path.glob(f"{folder}*matrix.mtx*"), 0) for folder in ("", "*/", "outs/*/")):
+        raise ValueError(f"{path} is 10x output. {_FROM_10X.format('read_10x_mtx')}")
     try:
         return ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path, backed="r")
     except Exception as error:  # h5py, zarr and anndata each have their own errors for a foreign or cut-off file
-        raise ValueError(f"{path} is not a whole AnnData .h5ad file or .zarr store ({error}).") from error
+        advice = f" If it is 10x output: {_FROM_10X.format('read_10x_h5')}" if path.suffix == ".h5" else ""
+        raise ValueError(f"{path} is not a whole AnnData .h5ad file or .zarr store ({error}).{advice}") from error
+
+
+def in_memory(adata: ad.AnnData) -> ad.AnnData:
+    """Return the data, read in if it is backed."""
+    return adata.to_memory() if adata.isbacked else adata
+
+
+def _plain_labels(labels: pd.Index) -> pd.Index:
+    return labels.astype(object) if isinstance(labels.dtype, pd.StringDtype) else labels
+
+
+def _plain(value: Any) -> Any:
+    """Return a frame, or a mapping of them, without the encodings that anndata added after 0.10."""
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items() if entry is not None and key is not None}
+    if not isinstance(value, pd.DataFrame):
+        return value
+    frame = value.set_axis(_plain_labels(value.index))
+    for name, column in frame.items():
+        if isinstance(column.dtype, pd.StringDtype | pd.CategoricalDtype):
+            labels = pd.Categorical(column)
+            frame[name] = pd.Categorical.from_codes(labels.codes, _plain_labels(labels.categories), labels.ordered)
+    return frame
 
 
 def write_h5ad(adata: ad.AnnData, path: Path) -> None:
-    """Write data, in a form that both supported versions of anndata read. A backed AnnData stays on its own file."""
-    with ad.settings.override(allow_write_nullable_strings=True):
-        (adata.to_memory() if adata.isbacked else adata).write_h5ad(path)
+    """Write data in a form that anndata 0.10 reads, as R's converters need. The data itself is not changed."""
+    adata = in_memory(adata)
+    with pd.option_context("future.infer_string", False):
+        parts = {
+            name: _plain(getattr(adata, name))
+            for name in ("obs", "var", "uns", "obsm", "varm", "layers", "obsp", "varp")
+        }
+        raw = adata.raw and {"X": adata.raw.X, "var": _plain(adata.raw.var), "varm": _plain(adata.raw.varm)}
+        ad.AnnData(adata.X, raw=raw, **parts).write_h5ad(path)
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -43,22 +82,49 @@ def staged(folder: str | os.PathLike) -> Iterator[Path]:
 
     Each file is replaced by an atomic rename. Other files in ``folder`` are left alone.
     """
-    folder = Path(folder)
+    with _made(Path(folder)) as folder:
+        (stage := folder / f".partial-{uuid4().hex[:8]}").mkdir(parents=True)
+        try:
+            yield stage
+            files = sorted(path for path in stage.rglob("*") if path.is_file())
+            for path in files:
+                with path.open("rb+") as handle:
+                    os.fsync(handle.fileno())  # a full disk must show before anything is replaced
+            for path in files:
+                target = folder / path.relative_to(stage)
+                target.parent.mkdir(exist_ok=True)
+                path.replace(target)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[Path]:
+    """Make a folder, and remove it again if it was new and nothing came of it."""
     existed = folder.exists()
-    stage = (folder if existed else folder.parent) / f".partial-{uuid4().hex[:8]}"
-    stage.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        yield stage
-        files = sorted(path for path in stage.rglob("*") if path.is_file())
-        for path in files:
-            with path.open("rb+") as handle:
-                os.fsync(handle.fileno())  # a full disk must show before anything is replaced
-        if not folder.exists():
-            stage.rename(folder)
-            return
-        for path in files:
-            target = folder / path.relative_to(stage)
-            target.parent.mkdir(exist_ok=True)
-            path.replace(target)
+        yield folder
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+@contextmanager
+def sole_writer(folder: Path, name: str) -> Iterator[None]:
+    """Refuse to go on if another process is writing ``name`` in this folder. A killed one holds nothing."""
+    lock = FileLock(folder / f".{name}.lock", blocking=False)
+    with _made(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ValueError(
+                f"Another flatscvi is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()

@@ -3,6 +3,7 @@
 import datetime as dt
 import re
 import unicodedata
+from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Reading(NamedTuple):
     unit: str | None = None
     origin: str | None = None  # a word, or "date" when the value is days since 1970
     separator: str | None = None  # what stood between a leading word and the number
+    span: tuple[float, float] | None = None  # the ends, if the label is a range
 
 
 def plain(label: Any) -> Any:
@@ -91,7 +93,11 @@ def _read_text(text: str) -> Reading | None:
     if high < low:
         return None
     return Reading(
-        (low + high) / 2, after[0] or before[0], after[1] or before[1], separator if match["before"] else None
+        (low + high) / 2,
+        unit=after[0] or before[0],
+        origin=after[1] or before[1],
+        separator=separator if match["before"] else None,
+        span=(low, high) if match["high"] else None,
     )
 
 
@@ -115,8 +121,14 @@ def conflict(readings: list[Reading]) -> str:
     specific = [r for r in readings if r.value != 0 or r.origin]  # zero is zero in any unit
     units = {r.unit for r in specific}
     origins = {r.origin for r in specific}
-    if len(origins - {None}) > 1 or (len(origins) > 1 and origins & {"embryonic", "postnatal", "date"}):
+    # A plain "2d" beside "6 hpi" is after the infection too. Beside a prenatal age, it may well be after birth.
+    if len(origins - {None}) > 1 or (len(origins) > 1 and not origins & {"pi", "pt"}):
         return "they count from different starting points"
+    if "seconds" in units and "minutes" not in units and len(units) > 1:
+        return "'s' may be seconds or somites"
+    spans = sorted({(r.unit or "", *r.span) for r in readings if r.span})
+    if any(low == high for _, low, high in spans) or any(a[0] == b[0] and b[1] < a[2] for a, b in pairwise(spans)):
+        return "they may be ranges of times, or times with a replicate's number"
     if len(units) > 1 and not units <= set(DAYS_IN):
         return "some have no unit, or one that can't be converted"
     hyphenated = {r.value for r in readings if r.separator == "-" and r.value}

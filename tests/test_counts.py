@@ -80,3 +80,21 @@ def test_rows_on_disk_come_in_the_order_asked(small, tmp_path, dense):
     expected, rows = small.X.toarray(), np.array([200, 9, 2, 9, 5])
     ad.AnnData(expected if dense else small.X).write_h5ad(tmp_path / "x.h5ad")
     assert (read_rows(ad.read_h5ad(tmp_path / "x.h5ad", backed="r").X, rows).toarray() == expected[rows]).all()
+
+
+@pytest.mark.parametrize("ambient", [False, True])
+@pytest.mark.parametrize("kind", ["per 10,000", "logged", "log2 per million", "logged raw"])
+def test_one_normalised_sample_is_enough(kind, ambient):
+    x = datasets.simulate(1200, 200, depth=2000).X.toarray()
+    mixed = x * np.random.default_rng(0).uniform(0.7, 1, x.shape) if ambient else x.copy()
+    mixed[100:140] = NOT_COUNTS[kind][0](x[100:140])
+    with pytest.raises(ValueError, match=NOT_COUNTS[kind][1]):
+        check_counts(ad.AnnData(mixed))
+
+
+def test_values_per_length_of_gene_are_not_counts():
+    x = datasets.simulate(600, 200, depth=2000).X.toarray()
+    rate = x / np.random.default_rng(0).uniform(0.5, 5, 200)
+    for values in (1e6 * rate / x.sum(axis=1, keepdims=True), scaled(rate, 1e6)[:, :80]):
+        with pytest.raises(ValueError, match="TPM or FPKM"):
+            check_counts(ad.AnnData(values))

@@ -3,6 +3,7 @@
 from flatscvi._scvi._fields import ColumnField, CountsField, Manager, ReadOnlyManager, TimeField, check_genes
 from flatscvi._scvi._private import (
     ResumableTrainer,
+    as_not_minified,
     choose_devices,
     minified_type,
     quietly,
@@ -17,6 +18,7 @@ __all__ = [
     "ReadOnlyManager",
     "ResumableTrainer",
     "TimeField",
+    "as_not_minified",
     "check_genes",
     "choose_devices",
     "minified_type",

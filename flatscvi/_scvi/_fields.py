@@ -5,7 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager, AnnTorchDataset
 from scvi.data._constants import _MANAGER_UUID_KEY
@@ -33,15 +35,34 @@ def check_genes(adata: AnnData, expected: np.ndarray) -> None:
     )
 
 
+def _probe(matrix: Any) -> bytes:
+    """Return values from all over a matrix in memory, so few that every call can afford to look."""
+    if sparse.issparse(matrix):
+        return matrix.data[:: 1 + len(matrix.data) // 4096].tobytes()
+    return (
+        np.asarray(matrix)[:: 1 + len(matrix) // 64].tobytes() if isinstance(matrix, np.ndarray | pd.DataFrame) else b""
+    )
+
+
 class CountsField(LayerField):
     """Counts, checked in full instead of on 20 rows, and tied to the names of their genes."""
 
     def __init__(self, layer: str | None) -> None:
         super().__init__(REGISTRY_KEYS.X_KEY, layer, is_count_data=False, correct_data_format=False)
+        self._checked = b""
 
     def validate_field(self, adata: AnnData) -> None:
         if minified_type(adata) is None:
             check_counts(adata, self.attr_key)
+            self._checked = _probe(self.get_field_data(adata))
+
+    def check_again(self, adata: AnnData) -> None:
+        """Refuse a matrix that has been changed into something other than counts."""
+        if minified_type(adata) is None and _probe(self.get_field_data(adata)) != self._checked:
+            try:
+                self.validate_field(adata)
+            except ValueError as error:
+                raise ValueError(f"The counts were changed after set-up. {error}") from None
 
     def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
         check_genes(adata_target, state_registry[self.COLUMN_NAMES_KEY])
@@ -65,11 +86,13 @@ class TimeField(ColumnField):
     @staticmethod
     def saved_axis(registry: dict) -> TimeAxis:
         """Return the reading that a registry records."""
-        return TimeAxis(**registry["field_registries"]["time"]["state_registry"]["axis"])
+        saved = registry["field_registries"]["time"]["state_registry"]["axis"]
+        return TimeAxis(**saved | {"points": dict(saved["points"])})
 
     def register_field(self, adata: AnnData) -> dict:
         """Record how the labels were read."""
-        return super().register_field(adata) | {"axis": asdict(self._axis)}
+        points = list(self._axis.points.items())  # as pairs, since scvi-tools can show only keys that are plain words
+        return super().register_field(adata) | {"axis": asdict(self._axis) | {"points": points}}
 
 
 class _OrderedDataset(AnnTorchDataset):
@@ -94,6 +117,12 @@ class Manager(AnnDataManager):
         if self.adata.uns.get(_MANAGER_UUID_KEY) != self.id:
             self._source_registry = deepcopy(self.registry)
         super().validate()
+
+    def check_counts_again(self) -> None:
+        """Refuse counts that were normalised in place."""
+        for field in self.fields:
+            if isinstance(field, CountsField):
+                field.check_again(self.adata)
 
     def create_torch_dataset(
         self, indices: Any = None, data_and_attributes: Any = None, load_sparse_tensor: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
-from scvi.data._constants import _SCVI_UUID_KEY
+from scvi.data._constants import _ADATA_MINIFY_TYPE_UNS_KEY, _SCVI_UUID_KEY
 from scvi.data._utils import _get_adata_minify_type
 from scvi.model._utils import parse_device_args
 from scvi.model.base import BaseModelClass
@@ -19,6 +19,17 @@ from scvi.train import Trainer
 def minified_type(adata: AnnData) -> str | None:
     """Return how the data was minified, if it was."""
     return _get_adata_minify_type(adata)
+
+
+@contextmanager
+def as_not_minified(adata: AnnData | None) -> Iterator[None]:
+    """Hide that the data is minified, for a model that reads no counts."""
+    kind = None if adata is None else adata.uns.pop(_ADATA_MINIFY_TYPE_UNS_KEY, None)
+    try:
+        yield
+    finally:
+        if adata is not None and kind is not None:
+            adata.uns[_ADATA_MINIFY_TYPE_UNS_KEY] = kind
 
 
 def choose_devices(accelerator: str, devices: int | list[int] | str) -> tuple[str, Any, Any]:

@@ -41,6 +41,7 @@ def _add_data(parser: ArgumentParser) -> None:
     add("--time-key", required=True, metavar="KEY", help="obs column of collection times: 3, E14.5, 'Day 7', 6h, ...")
     add("--time-map", nargs="+", type=_label_and_time, metavar="LABEL=TIME", help="times of ambiguous labels")
     add("--layer", help="layer with the counts, if they are not in X")
+    add("--use-raw", action="store_true", help="take the counts from .raw, where cellxgene and Seurat put them")
     add("--batch-key", metavar="KEY", help="obs column of batches to correct for")
     add("--allow-confounded-batches", action="store_true", help="accept batches that each belong to one time")
     add("--condition-key", metavar="KEY", help="obs column of treatment arms")
@@ -58,13 +59,18 @@ def _add_data(parser: ArgumentParser) -> None:
 def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--n-latent", type=int, default=10, metavar="D", help="dimension of the latent space (10)")
+    add("--n-hidden", type=int, default=128, metavar="N", help="width of the VAE's hidden layers (128)")
     add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10)")
     paths = ["smooth", "linear", "spline"]
     add("--interpolation", choices=paths, default="smooth", help="paths between time points (smooth)")
     add("--balanced", action="store_true", help="explain all change by movement, and none by a change in share")
+    add("--growth-penalty", type=float, default=0.3, metavar="X", help="the price of a change in share (0.3)")
     add("--max-epochs", type=int, metavar="N", help="length of the VAE's training (chosen from the number of cells)")
+    add("--lr", type=float, metavar="X", help="the VAE's peak learning rate (0.003)")
+    add("--batch-size", type=int, metavar="N", help="cells in each of the VAE's steps (128)")
+    add("--precision", choices=["32-true", "bf16-mixed", "16-mixed"], default="32-true", help="of the VAE's training")
     add("--seed", type=int, default=0, help="seed of everything (0)")
-    add("--accelerator", default="auto", help="auto, cpu, gpu or mps")
+    add("--accelerator", default="auto", help="auto, cpu or gpu")
     add("--devices", type=_devices, default="auto", help="how many devices, or which: 0,1")
 
 
@@ -94,8 +100,13 @@ def build_parser() -> ArgumentParser:
         help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER (each final cluster)",
     )
     add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
+    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates (0.25)")
     add("--resamples", type=int, metavar="N", help="also give the fates' spread over this many resamples of the cells")
-    add("--reference", metavar="ARM", help="the arm that others are compared with (the first time point's)")
+    add(
+        "--reference",
+        metavar="ARM",
+        help="the arm that others are compared with (the first time point's, if it has one)",
+    )
     add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
     _add_training(run)
 
@@ -109,7 +120,7 @@ def build_parser() -> ArgumentParser:
     add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
     add("--cluster-key", metavar="KEY", help="label the predicted cells from this obs column")
     add("--seed", type=int, default=0, help="(0)")
-    add("--accelerator", default="auto", help="auto, cpu, gpu or mps")
+    add("--accelerator", default="auto", help="auto, cpu or gpu")
 
     holdout = command("holdout", "test predictions on time points that the models never see")
     _add_data(holdout)

@@ -104,7 +104,7 @@ def holdout(
     """
     one_of("protocol", protocol, ["strict", "paper"])
     settings = {NOISE_FLOOR: None} | read_methods(methods)
-    seeds = [whole("seeds", seed, 0) for seed in (range(seeds) if isinstance(seeds, int) else seeds)]
+    seeds = [whole("seeds", seed, 0) for seed in (range(seeds) if isinstance(seeds, int | np.integer) else seeds)]
     vae_keys: dict[str, Any] = {
         "batch_key": batch_key,
         "labels_key": labels_key,

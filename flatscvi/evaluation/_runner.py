@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from flatscvi._counts import chunks
+from flatscvi._counts import digest
 from flatscvi._io import staged
 from flatscvi.evaluation._baselines import BASELINES
 from flatscvi.evaluation._folds import Fold, Study
@@ -25,10 +25,11 @@ Run = Callable[[float, int, str, dict | None], list[list]]  # (time, seed, metho
 
 def with_cache(run: Run, folder: str | os.PathLike, study: Study) -> Run:
     """Keep each job's rows in ``folder``. They are reused for the same study and release of flatscvi, on any device."""
-    blocks = [joblib.hash((block.data, block.indices, block.indptr)) for _, block in chunks(study.matrix)]
     training = {key: value for key, value in study.train_kwargs.items() if key not in ("accelerator", "devices")}
     options = [study.strict, study.n_top_genes, study.vae_keys, study.flow_keys, training]
-    common = joblib.hash((blocks, pd.util.hash_pandas_object(study.obs).to_numpy(), options, version("flatscvi")))
+    common = joblib.hash(
+        (digest(study.matrix), pd.util.hash_pandas_object(study.obs).to_numpy(), options, version("flatscvi"))
+    )
 
     def cached(*job: Any) -> list[list]:
         path = Path(folder, f"{joblib.hash([common, *job])}.json")

@@ -5,7 +5,7 @@ from flatscvi.experiment._batches import named_batches, registered_batches
 from flatscvi.experiment._cells import Cells, Keys
 from flatscvi.experiment._course import THIN_CELLS, Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
-from flatscvi.experiment._match import Join, check_embedding, clusters, locate, read_points
+from flatscvi.experiment._match import Join, check_embedding, clusters, in_held_order, locate, read_points, select
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
@@ -22,9 +22,11 @@ __all__ = [
     "TimeAxis",
     "check_embedding",
     "clusters",
+    "in_held_order",
     "locate",
     "named_batches",
     "read_points",
     "registered_batches",
+    "select",
     "typical_gap",
 ]

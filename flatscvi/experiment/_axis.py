@@ -1,9 +1,10 @@
 """The time axis: a column of labels as numbers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -35,22 +36,35 @@ class TimeAxis:
             return cls._sorted(labels, _mapped(labels, time_map, column.name))
         read = [read_time(label) for label in labels]
         readings = [r for r in read if r]
-        if not readings and isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
-            return cls._sorted(labels, column.cat.categories.get_indexer(labels))
-        unread = [plain(label) for label, r in zip(labels, read, strict=True) if r is None]
-        if why := f"{unread[:8]} cannot be read as times" if unread else conflict(readings):
+        is_ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+        ranks = column.cat.categories.get_indexer(labels) if is_ordered else None
+        if not readings and is_ordered:
+            if not any(re.search(r"\d", str(label)) for label in labels):
+                return cls._sorted(labels, ranks)
+            parts = [re.fullmatch(r"(\D*)(\d+(?:\.\d+)?)(\D*)", tidy(label)) for label in labels]
+            if all(parts) and len({(part[1], part[3]) for part in parts if part}) == 1:  # numbered stages
+                read = list(readings := [Reading(float(part[2])) for part in parts if part])
+
+        def refuse(why: str) -> NoReturn:
             template = ", ".join(f"{plain(label)!r}: ..." for label in labels)
             raise ValueError(
                 f"The labels of obs[{column.name!r}] are ambiguous: {why}. Give each one's time, in one unit: "
                 f"time_map={{{template}}}."
             )
+
+        unread = [plain(label) for label, r in zip(labels, read, strict=True) if r is None]
+        if why := f"{unread[:8]} cannot be read as times" if unread else conflict(readings):
+            refuse(why)
         unit = common_unit(readings)
         origin = next((r.origin for r in readings if r.origin), None)
         offset = min(r.value for r in readings) if origin == "date" else 0.0
         axis = cls({}, unit, origin, offset)
         # float32 holds 19.542 as 19.54199982: keep the digits that it can vouch for.
         digits = 7 if getattr(column.dtype, "categories", column).dtype == np.float32 else 12
-        return cls._sorted(labels, [float(f"{axis._convert(r):.{digits}g}") for r in readings], unit, origin, offset)
+        times = np.array([float(f"{axis._convert(r):.{digits}g}") for r in readings])
+        if ranks is not None and (np.diff(times[np.argsort(ranks)]) < 0).any():
+            refuse("their numbers are not in the order of the ordered categories")
+        return cls._sorted(labels, times, unit, origin, offset)
 
     @classmethod
     def _sorted(cls, labels: list, times: Any, *rest: Any) -> "TimeAxis":
@@ -75,6 +89,20 @@ class TimeAxis:
         times = np.array(list(self.points.values()))
         nearest = float(times[np.abs(times - value).argmin()])
         return nearest if abs(nearest - value) <= 1e-6 * np.ptp(times) else value
+
+    def is_relabelled(self, time: Any) -> bool:
+        """Return whether a number, or its text, is also the label of another time."""
+        reading = read_time(time)
+        same = [
+            t
+            for label, t in self.points.items()
+            if reading == Reading(getattr(reading, "value", 0)) == read_time(label)
+        ]
+        return reading is not None and any(abs(t - reading.value) > 1e-5 for t in same)
+
+    def label(self, time: float) -> Any:
+        """Return what reads back as this time in a time column: the number, unless labels are other numbers."""
+        return f"t={time:.12g}" if any(map(self.is_relabelled, self.points)) else time
 
     def resolve_each(self, time: Any, n_cells: int) -> np.ndarray:
         """Return one time, or one for each cell, on this axis."""

@@ -23,9 +23,9 @@ MAX_LOG_GROWTH = 30.0
 class Experiment:
     """Which cell is at which time, in which arm, group and sample. Making one checks that a flow can be fitted to it.
 
-    An arm first seen after the first time point starts from the cells that came before the arms parted: the leading
-    time points that hold only the first one's label, or else all of the first one. A label seen only there, or a
-    missing one, marks pre-treatment cells and is not an arm.
+    The arms share the leading time points that hold only the first one's label, or else the first one. A label seen
+    only there, or a missing one, marks pre-treatment cells and is not an arm. Those cells are in every arm. An arm with
+    no cells of its own there starts from all of them. Any other cell is in its label's arm alone.
     """
 
     def __init__(self, keys: Keys, axis: TimeAxis, cells: Cells) -> None:
@@ -45,9 +45,14 @@ class Experiment:
         self.n_shared = n_shared  # the leading time points that all arms share
         self.courses: dict[Any, Course] = {}
         self.segments: list[Segment] = []  # every arm's intervals, in the order of their numbers
-        for arm in sorted(later or labels[times[0]], key=str):
-            own = {t: rows[cells.condition[rows] == arm] for t, rows in at.items() if arm in labels[t]}
-            self._add_arm(arm, {t: at[t] for t in times[:n_shared]} | own)
+        arms = later or labels[times[0]]
+        self._starts = {arm: labels[times[0]] - (arms - {arm} if arm in labels[times[0]] else set()) for arm in arms}
+        for arm in sorted(arms, key=str):
+            shared = {
+                t: at[t][[label in self._starts[arm] for label in cells.condition[at[t]]]] for t in times[:n_shared]
+            }
+            own = {t: at[t][cells.condition[at[t]] == arm] for t in times[n_shared:] if arm in labels[t]}
+            self._add_arm(arm, shared | own)
 
     def _add_arm(self, arm: Any, populations: dict[float, np.ndarray]) -> None:
         _check_sizes(populations, arm)
@@ -170,8 +175,19 @@ class Experiment:
         courses = self.reaching(time, condition)
         return np.unique(np.concatenate([rows for c in courses for rows in c.populations[: c.end(time) + 1]]))
 
+    def reference(self, given: Any, name: str) -> Any:
+        """Return the arm that others are compared with: the one given, or else the only one at the first time point."""
+        first = [arm for arm in self.conditions if arm in self._starts[arm]]
+        if given is None and len(self.conditions) > 1 and len(first) != 1:
+            raise ValueError(
+                f"Name the arm that the others are compared with: {name} is one of {some(self.conditions, 30)}."
+            )
+        return given if given is not None else next(iter(first or self.conditions), None)
+
     def courses_of(self, label: Any, time: float) -> list[Course]:
-        """Return the arm of a cell with this label, or every arm for a pre-treatment cell."""
+        """Return the arms that a cell with this label is in."""
+        if time <= self.times[self.n_shared - 1] and any(label in start for start in self._starts.values()):
+            return [course for arm, course in self.courses.items() if label in self._starts[arm]]
         if label in self.courses:
             return [self.courses[label]]
         shared = [c for c in self.courses.values() if c.covers(time)]
@@ -187,14 +203,13 @@ class Experiment:
         condition: Any = None,
     ) -> np.ndarray:
         """Apply ``function(z, course, time)`` to points, each at its time, in its label's arm or in ``condition``."""
-        if condition is not None:
-            labels = self.course(condition).condition
+        chosen = None if condition is None else [self.course(condition)]
         arms, names = pd.factorize(np.broadcast_to(np.asarray(labels, dtype=object), len(z)))
         table = pd.DataFrame({"time": np.broadcast_to(times, len(z)), "arm": arms})
         rows_by_key = table.groupby(["time", "arm"]).indices
         results = []
         for (t, arm), rows in rows_by_key.items():
-            courses = self.courses_of(names[arm] if arm >= 0 else None, t)
+            courses = chosen or self.courses_of(names[arm] if arm >= 0 else None, t)
             results.append(np.mean([function(z[rows], course, t) for course in courses], axis=0))
         return np.concatenate(results)[np.argsort(np.concatenate(list(rows_by_key.values())))]
 

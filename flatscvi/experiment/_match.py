@@ -10,7 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from flatscvi._checks import obs_column, one_of, points, positions, some
-from flatscvi._counts import CHUNK_ENTRIES, count_matrix, normalised, read_rows
+from flatscvi._counts import CHUNK_ENTRIES, check_counts, count_matrix, normalised, read_rows
 from flatscvi.experiment._cells import read_labels, read_latent
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._protocols import Decoder
@@ -41,18 +41,54 @@ def _is_embedding(experiment: Experiment, z: np.ndarray, cells: np.ndarray) -> b
     return z.shape == known.shape and bool(np.abs(z - known).max() < 0.02 * experiment.scale)
 
 
+def _has_their_times(experiment: Experiment, adata: AnnData, rows: np.ndarray, cells: np.ndarray) -> bool:
+    column = obs_column(adata, experiment.keys.time_key).iloc[rows[cells]]
+    return bool((experiment.axis.times_of(column) == experiment.cells.time[cells]).all())
+
+
 def check_embedding(experiment: Experiment, adata: AnnData) -> None:
     """Refuse data that holds the experiment's cells with another embedding."""
     keys, rows = experiment.keys, _rows_in(experiment, adata.obs_names)
     checked = _some_found(rows, 256)
-    times = experiment.axis.times_of(obs_column(adata, keys.time_key).iloc[rows[checked]])
-    if not len(checked) or (times != experiment.cells.time[checked]).any():
+    if not len(checked) or not _has_their_times(experiment, adata, rows, checked):
         return  # other cells, whatever their names
     if not _is_embedding(experiment, read_latent(adata, keys.latent_key)[rows[checked]], checked):
         raise ValueError(
-            f"adata.obsm[{keys.latent_key!r}] is no longer the embedding that this flow was trained on. Restore it, or "
-            "set up and train a new flow. To evaluate other points, pass them as `z`."
+            f"adata.obsm[{keys.latent_key!r}] is no longer the embedding that this flow was trained on, or other cells "
+            "have taken these names. Restore it, or set up and train a new flow. To evaluate other points, pass them "
+            "as `z`."
         )
+
+
+def _held(experiment: Experiment, adata: AnnData) -> np.ndarray:
+    """Return each cell's position in the flow's own data, or −1, once it is sure that the names mean the same cells."""
+    rows = _rows_in(experiment, adata.obs_names)
+    if not _has_their_times(experiment, adata, rows, np.flatnonzero(rows >= 0)):
+        raise ValueError(
+            "The flow's data has other cells under the names of those that it was trained on: their times differ. "
+            "Load the flow with the original cells and names, or set up and train a new one."
+        )
+    return rows
+
+
+def select(experiment: Experiment, adata: AnnData | None, selection: Any) -> np.ndarray:
+    """Return chosen cells as positions among the experiment's. Masks and positions refer to the data that is held."""
+    if adata is None or (selection is not None and np.asarray(selection).dtype.kind not in "biu"):
+        return positions(selection, experiment.cells.index)
+    if selection is None:
+        return in_held_order(experiment, adata, np.arange(len(experiment.cells.z)))
+    rows, own = _held(experiment, adata), np.full(adata.n_obs, -1)
+    own[rows[rows >= 0]] = np.flatnonzero(rows >= 0)
+    chosen = positions(selection, adata.obs_names)
+    if (unknown := own[chosen] < 0).any():
+        names = some(adata.obs_names[chosen[unknown]], 3)
+        raise ValueError(f"The flow was not trained on {unknown.sum():,} of these cells ({names}).")
+    return own[chosen]
+
+
+def in_held_order(experiment: Experiment, adata: AnnData | None, cells: np.ndarray) -> np.ndarray:
+    """Return some of the experiment's cells in the order of the data that is held."""
+    return cells if adata is None else cells[np.argsort(_held(experiment, adata)[cells], kind="stable")]
 
 
 def read_points(experiment: Experiment, adata: AnnData, indices: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -70,7 +106,7 @@ def locate(experiment: Experiment, adata: AnnData | None) -> tuple[AnnData, np.n
     """Return the data, and the position in it of each of the experiment's cells, all of which it must hold."""
     if adata is None:
         raise ValueError("This needs the cells' annotations. Pass the data when loading: `load(folder, adata)`.")
-    rows = _rows_in(experiment, adata.obs_names)
+    rows = _held(experiment, adata)
     if (rows < 0).any():
         raise ValueError(
             f"The flow's data lacks {(rows < 0).sum():,} of the cells that it was trained on, or repeats their names "
@@ -130,6 +166,8 @@ class Join:
         z = vae.get_latent_representation(indices=rows[shared]) if is_own else vae.encode(counts)
         if agrees := _is_embedding(self.experiment, z, shared):
             self._matrix, self._rows, self._in_vae = matrix if counts.nnz else None, rows, is_own
+        elif not is_own:
+            check_counts(adata, layer)  # or the VAE would be blamed for data that was normalised
         return agrees
 
     def covariates_of(self, cells: np.ndarray) -> np.ndarray | None:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
-import joblib
 import numpy as np
 from anndata import AnnData
+from scvi import REGISTRY_KEYS
 from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
-from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, points, whole
 from flatscvi._labels import plain
-from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, quietly
+from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, as_not_minified, quietly
 from flatscvi._settings import Settings
 from flatscvi.coupling import Coupling, IslandTransport
 from flatscvi.experiment import (
@@ -26,6 +26,7 @@ from flatscvi.experiment import (
     check_embedding,
     read_points,
     registered_batches,
+    select,
 )
 from flatscvi.flow._dynamics import NetworkDynamics, check_diffusion
 from flatscvi.flow._module import FlowModule
@@ -33,7 +34,7 @@ from flatscvi.flow._pairs import draw_pairs
 from flatscvi.flow._population import population, source_shares
 from flatscvi.flow._trainingplan import FlowTrainingPlan, default_batch_size, default_epochs
 from flatscvi.lineage import Lineage
-from flatscvi.training import Model, fixed_seed
+from flatscvi.training import Hardware, Model, fixed_seed
 
 logger = logging.getLogger(_keys.LOGGER)
 
@@ -81,7 +82,8 @@ class LatentFlowModel(Model):
         n_layers: int = 3,
         registry: dict | None = None,
     ) -> None:
-        super().__init__(adata, registry)
+        with as_not_minified(adata):
+            super().__init__(adata, registry)
         one_of("interpolation", interpolation, ["smooth", "linear", "spline"])
         one_of("unbalanced", unbalanced, [True, False])
         if non_negative("growth_penalty", growth_penalty) < 0.01:
@@ -173,6 +175,7 @@ class LatentFlowModel(Model):
             couple_within if couple_within is None or isinstance(couple_within, str) else list(couple_within)
         )
         setup_method_args = cls._get_setup_method_args(**locals())
+        cls._check_set_up(kwargs)
         if saved := kwargs.get("source_registry"):  # the model has its own cells: the data only adds their annotations
             axis = TimeField.saved_axis(saved)
         else:
@@ -183,7 +186,8 @@ class LatentFlowModel(Model):
             axis = experiment.axis
             logger.info(axis.describe())
         columns = {"condition": condition_key, "sample": sample_key, "growth": growth_key}
-        columns |= {f"group {key}": key for key in as_list(couple_within)}
+        columns |= {f"group{place or ''}": key for place, key in enumerate(as_list(couple_within))}
+        columns[REGISTRY_KEYS.MINIFY_TYPE_KEY] = None  # which tells scvi-tools that it may load data without counts
         anndata_fields = [TimeField(time_key, axis), *(ColumnField(*column) for column in columns.items())]
         if not saved or latent_key in adata.obsm:
             anndata_fields.append(ObsmField("latent", latent_key, correct_data_format=False))
@@ -219,15 +223,26 @@ class LatentFlowModel(Model):
         **trainer_kwargs
             Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar``.
         """
-        experiment, seed = self._experiment, fixed_seed()
+        experiment, seed, hardware = self._experiment, fixed_seed(), Hardware.choose(accelerator, devices)
         n_segments = len(experiment.segments)
         batch_size = default_batch_size(n_segments) if batch_size is None else whole("batch_size", batch_size)
         couplings = {arm: self._coupling(course, seed=0) for arm, course in experiment.courses.items()}
         pairs = draw_pairs(experiment, couplings, self._interpolation, seed)
         plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **plan_kwargs or {})
-        plan.signature = joblib.hash((pairs.source.numpy(), pairs.target.numpy(), batch_size))
         max_epochs = default_epochs(n_segments, batch_size) if max_epochs is None else max_epochs
-        self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
+        settings = {"plan": plan_kwargs or {}, "batch_size": batch_size, "constants": self.settings_}
+        self._fit(
+            plan,
+            max_epochs,
+            hardware=hardware,
+            settings=settings,
+            checkpoint_dir=checkpoint_dir,
+            trainer_kwargs=trainer_kwargs,
+        )
+
+    def _data_identity(self) -> Any:
+        cells = self._experiment.cells
+        return cells.z, cells.time, cells.growth_prior, cells.condition.astype(str), self._experiment.group_codes
 
     def _coupling(self, course: Course, seed: int | None, resample: bool = False) -> Coupling:
         """Return an arm's coupling. That of seed 0, which the networks follow and fates default to, is kept."""
@@ -288,9 +303,10 @@ class LatentFlowModel(Model):
         if z is not None:
             if adata is not None or indices is not None or time is None:
                 raise ValueError("Give either cells (`adata`, `indices`), or points `z` with their `time`.")
-            z, labels = points(z, cells.z.shape[1]), experiment.course(condition).condition
+            z, labels = points(z, cells.z.shape[1]), None
+            condition = experiment.course(condition).condition
         elif (adata is None or adata is self.adata) and self._keys.latent_key not in getattr(self.adata, "obsm", {}):
-            rows = positions(indices, cells.index)
+            rows = select(experiment, self.adata, indices)
             z, times, labels = cells.z[rows], cells.time[rows], cells.condition[rows]
         else:
             z, times, labels = read_points(experiment, self._require_data(adata), indices)
@@ -471,7 +487,9 @@ class LatentFlowModel(Model):
             fits_in_memory((whole("n_cells", n_cells), cells.z.shape[1]), 32, "Ask for fewer cells at a time.")
         start = None if start_time is None else self._axis.resolve(start_time)
         time, everyone = course.check(self._axis.resolve(time)), np.arange(len(cells.z))
-        chosen = np.isin(everyone, positions(relatives_of, cells.index))
+        chosen = np.isin(
+            everyone, everyone if relatives_of is None else select(self._experiment, self.adata, relatives_of)
+        )
         shares = source_shares(course, time, start, None if relatives_of is None else chosen)
         eligible = chosen if group is None else chosen & self._experiment.in_group(group)
         rng = np.random.default_rng(seed)

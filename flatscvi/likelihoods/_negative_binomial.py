@@ -64,9 +64,9 @@ class _NegativeBinomialLoss(torch.autograd.Function):
         gammas = torch.lgamma(x + 1) - torch.lgamma(shifted) + torch.lgamma(theta).take(theta_at)
         loss = zeros_term.sum() + (x * (log1p_ratio.take(at) - log_ratio_x) + gammas).sum()
 
-        by_log_mean = mean.put_(at, mean.take(at) - x).div_(ratio.add_(1))
+        by_log_mean = _put(mean, at, mean.take(at) - x).div_(ratio.add_(1))
         # Summed through a dense matrix, because a GPU's scattered sums differ from run to run.
-        digammas = ratio.zero_().put_(at, _digamma(shifted) - _digamma(theta).take(theta_at)).sum_to_size(theta.shape)
+        digammas = _put(ratio.zero_(), at, _digamma(shifted) - _digamma(theta).take(theta_at)).sum_to_size(theta.shape)
         by_log_theta = zeros_term - theta * digammas - by_log_mean.sum_to_size(theta.shape)
         by_logits = by_log_mean.addcmul_(proportions, by_log_mean.sum(dim=-1, keepdim=True), value=-1)
         ctx.save_for_backward(by_logits, by_log_theta)
@@ -76,6 +76,11 @@ class _NegativeBinomialLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
         by_logits, by_log_theta = ctx.saved_tensors
         return by_logits * upstream, by_log_theta * upstream, None
+
+
+def _put(matrix: Tensor, at: Tensor, values: Tensor) -> Tensor:
+    """Do as ``Tensor.put_``, which has no deterministic kernel."""
+    return matrix.view(-1).scatter_(0, at, values).view_as(matrix)
 
 
 def _digamma(x: Tensor) -> Tensor:

@@ -2,12 +2,14 @@
 
 import logging
 import warnings
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 from flatscvi import _keys
 from flatscvi._checks import some, whole
@@ -44,7 +46,8 @@ def variable_genes(counts: sparse.csr_matrix, n_top_genes: int) -> np.ndarray:
     if len(seen) <= n_top_genes:
         return seen
     logged = AnnData(normalised(counts, float(np.median(row_sums(counts))))[:, seen].log1p())
-    with warnings.catch_warnings():
+    # scanpy starts numba, whose OpenMP layer would leave PyTorch with every core, whatever OMP_NUM_THREADS says.
+    with warnings.catch_warnings(), threadpool_limits(None):
         warnings.simplefilter("ignore")
         table = sc.pp.highly_variable_genes(logged, n_top_genes=n_top_genes, inplace=False)
     return np.sort(seen[np.argsort(-table["dispersions_norm"].to_numpy(), kind="stable")[:n_top_genes]])
@@ -100,5 +103,5 @@ def select_genes(adata: AnnData, n_top_genes: int = 2000, layer: str | None = No
         obs=adata.obs[keep].copy(),
         var=adata.var.iloc[genes].copy(),
         obsm={key: value[keep] for key, value in adata.obsm.items()},
-        uns={key: value for key, value in adata.uns.items() if not key.startswith("_scvi")},
+        uns={key: deepcopy(value) for key, value in adata.uns.items() if not key.startswith("_scvi")},
     )

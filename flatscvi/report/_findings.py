@@ -17,6 +17,7 @@ class Question:
     cluster_key: str
     fates: dict | None = None
     end_time: float | None = None
+    diffusion: float | None = None
 
 
 @dataclass
@@ -45,11 +46,8 @@ class Findings:
         reference: Any,
         holdout: pd.DataFrame | None,
     ) -> Self:
-        """Ask the trained models. Arms are compared with ``reference``, or else with the first time point's arm."""
+        """Ask the trained models. Arms are compared with ``reference``."""
         cells, arms = flow.experiment.cells, flow.experiment.conditions
-        if reference is None and arms:
-            first = cells.condition[cells.time == cells.time.min()]
-            reference = max(arms, key=lambda arm: (first == arm).sum())
         found = cls(flow, vae, flow.get_velocity(), question=question, reference=reference, holdout=holdout)
         if question is None:
             return found

@@ -95,7 +95,9 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     genes = list(dict.fromkeys(drivers.loc[(drivers["rank"] == 1) & drivers["fate"].isin(shown), "gene"]))
     images = {
         "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
-        "sankey": _image(pl.sankey(tl.cluster_flows(flow, key, condition=arm), light, key)),
+        "sankey": _image(
+            pl.sankey(tl.cluster_flows(flow, key, condition=arm, diffusion=findings.question.diffusion), light, key)
+        ),
         "drivers": _image(pl.drivers(drivers)),
     }
     if shown:

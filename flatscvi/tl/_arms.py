@@ -66,7 +66,7 @@ def _compare(
         }
     if not tables:
         raise ValueError(f"No other arm was sampled at any of the times of {reference!r}, so none can be compared.")
-    return pd.concat(tables, names=["condition", "time"]).reset_index()
+    return pd.concat(tables, names=["condition", "time"]).reset_index().assign(reference=reference)
 
 
 def _check_arms(flow: Flow, reference: Any) -> None:
@@ -117,7 +117,8 @@ def compare_fates(
 
     Returns
     -------
-    A row per ``condition``, ``time`` and ``fate``: the ``mean`` and ``reference_mean`` over samples (``sample_key``),
+    A row per ``condition``, ``time`` and ``fate``, which names its ``reference``: the
+    ``mean`` and ``reference_mean`` over samples (``sample_key``),
     their ``difference``, and its interval from ``low`` to ``high``. The interval is paired if both arms have the same
     samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
     """

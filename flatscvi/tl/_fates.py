@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from flatscvi.lineage import Flow, shares
-from flatscvi.tl._models import clusters
+from flatscvi.tl._models import cells_until, clusters
 from flatscvi.tl._outcomes import LOST, MISSED, NEW, Fates, beside
 from flatscvi.tl._spread import with_spread
 
@@ -61,7 +61,7 @@ def fate_probabilities(
     >>> sd = tl.fate_probabilities(flow, "cell_type", n_resamples=5).sd
     """
     experiment, found = flow.experiment, Fates.read(flow, cluster_key, fates, end_time)
-    courses, rows = experiment.reaching(found.end_time, condition), experiment.rows_until(found.end_time, condition)
+    courses, rows = experiment.reaching(found.end_time, condition), cells_until(flow, found.end_time, condition)
 
     def answer(seed: int | None, resample: bool) -> pd.DataFrame:
         lineages = (flow.get_lineage(c.condition, diffusion=diffusion, seed=seed, resample=resample) for c in courses)

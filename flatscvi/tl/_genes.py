@@ -9,7 +9,7 @@ import pandas as pd
 from flatscvi._checks import fits_in_memory, positions, whole
 from flatscvi.experiment import Decoder, SmoothDecoder
 from flatscvi.lineage import Flow
-from flatscvi.tl._models import joined
+from flatscvi.tl._models import joined, selected
 from flatscvi.tl._outcomes import Fates
 from flatscvi.tl._pooling import pooled
 from flatscvi.transport import systematic_sample
@@ -41,7 +41,7 @@ def gene_velocity(
     (600, 2)
     """
     join = joined(flow, vae)
-    cells, rows = join.cells, positions(indices, join.cells.index)
+    cells, rows = join.cells, selected(flow, indices)
     genes = positions(gene_list, join.genes, "genes")
     fits_in_memory((len(rows), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
     velocity = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)
@@ -124,7 +124,7 @@ def gene_trends(
     options = {"fates": fates, "end_time": end_time, "condition": condition, "diffusion": diffusion, "seed": seed}
     lineage = _lineage_weights(flow, cluster_key, fate, **options)
     course, knots = flow.experiment.course(condition), np.array(list(lineage))
-    if isinstance(times, int):
+    if isinstance(times, int | np.integer):
         times = np.union1d(np.linspace(knots[0], knots[-1], whole("times", times, 2)), knots).tolist()
     grid = np.unique([course.check(flow.experiment.axis.resolve(time)) for time in times])
 

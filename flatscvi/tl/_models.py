@@ -1,5 +1,8 @@
 """The two models, as questions see them."""
 
+from typing import Any
+
+import numpy as np
 import pandas as pd
 
 from flatscvi import experiment
@@ -12,6 +15,16 @@ def joined(flow: Flow, vae: Decoder) -> Join:
     if isinstance(flow, Decoder) or not isinstance(vae, Decoder):
         raise ValueError("Pass the LatentFlowModel first and the FlatSCVI model second.")
     return Join(flow.experiment, flow.adata, vae)
+
+
+def selected(flow: Flow, selection: Any) -> np.ndarray:
+    """Return names, or positions or a mask in the flow's data, as positions among its training cells."""
+    return experiment.select(flow.experiment, flow.adata, selection)
+
+
+def cells_until(flow: Flow, end_time: float | None, condition: Any) -> np.ndarray:
+    """Return the cells that have a fate, in the order of the flow's data."""
+    return experiment.in_held_order(flow.experiment, flow.adata, flow.experiment.rows_until(end_time, condition))
 
 
 def clusters(flow: Flow, key: str) -> pd.Categorical:

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from flatscvi._checks import as_list, fits_in_memory, one_of, positions, some
+from flatscvi._checks import as_list, fits_in_memory, one_of, some
 from flatscvi.lineage import Flow, Lineage, shares
-from flatscvi.tl._models import clusters
+from flatscvi.tl._models import clusters, selected
 
 LOST, NEW, MISSED, OTHER = "lost", "new", "missed", "other"
 
@@ -54,7 +54,7 @@ class Fates:
             asked, codes = list(fates), np.full(len(times), -1)
             in_time = times <= (np.inf if end_time is None else end_time)
             for number, (name, chosen) in enumerate(fates.items()):
-                rows = _cells_of(chosen, labels, is_final, np.where(in_time, times, -np.inf), experiment.cells.index)
+                rows = _cells_of(chosen, labels, is_final, np.where(in_time, times, -np.inf), flow)
                 if not in_time[rows].any():
                     raise ValueError(f"Fate {name!r} has no cells at or before `end_time`.")
                 if (taken := codes[rows].max()) >= 0:
@@ -97,15 +97,15 @@ class Fates:
 
 
 def _cells_of(
-    chosen: Any, labels: pd.Categorical | None, is_final: np.ndarray, times: np.ndarray, names: pd.Index
+    chosen: Any, labels: pd.Categorical | None, is_final: np.ndarray, times: np.ndarray, flow: Flow
 ) -> np.ndarray:
     """Return the cells of one fate. A cluster stands for its final cells or, if it has none, for its latest."""
     values, known = as_list(chosen), [] if labels is None else list(labels.unique())
-    is_mask = np.asarray(values).dtype == bool and len(values) == len(names)
+    is_mask, names = np.asarray(values).dtype == bool and len(values) > 2, flow.experiment.cells.index
     if is_mask or labels is None or not values or not set(values) <= set(known):
         if unknown := [v for v in values if isinstance(v, str) and v not in known and v not in names]:
             raise ValueError(f"`fates` holds {some(unknown)}: neither cells nor clusters, which are {some(known, 30)}.")
-        return positions(chosen, names)
+        return selected(flow, chosen)
     rows = []
     for cluster in values:
         own = np.asarray(labels == cluster)

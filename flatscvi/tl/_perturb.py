@@ -10,7 +10,7 @@ from flatscvi._checks import positions
 from flatscvi._counts import normalised, row_sums
 from flatscvi.experiment import Course, Decoder
 from flatscvi.lineage import Flow, shares
-from flatscvi.tl._models import joined
+from flatscvi.tl._models import cells_until, joined, selected
 from flatscvi.tl._outcomes import Fates, without_unused
 
 HIGH_PERCENTILE = 99
@@ -44,7 +44,7 @@ def perturb(
     overexpress
         Genes raised to their 99th percentile over cells, at each cell's own depth, and to at least one count.
     indices
-        Cells to change. By default all before the end time.
+        Cells to change. By default all of the arm's before the end time.
     condition, diffusion, seed, end_time, fates
         As for :func:`fate_probabilities`.
 
@@ -57,9 +57,9 @@ def perturb(
     off, on = (np.empty(0, int) if g is None else positions(g, join.genes, "genes") for g in (knock_out, overexpress))
     if not len(off) + len(on) or np.isin(off, on).any():
         raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
-    rows = experiment.rows_until(found.end_time)
+    rows = cells_until(flow, found.end_time, condition)
     end = cells.time[rows].max()
-    rows = rows[cells.time[rows] < end] if indices is None else positions(indices, cells.index)
+    rows = rows[cells.time[rows] < end] if indices is None else selected(flow, indices)
     if (cells.time[rows] > end).any():
         raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
 

@@ -73,7 +73,8 @@ def predict(
     counts = sparse.csr_matrix(decode(sample_counts=True, seed=rng, posterior_spread=True))
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
-    obs[_keys.PREDICTED_TIME] = obs[flow.experiment.keys.time_key] = moment = flow.experiment.axis.resolve(time)
+    obs[_keys.PREDICTED_TIME] = moment = flow.experiment.axis.resolve(time)
+    obs[flow.experiment.keys.time_key] = flow.experiment.axis.label(moment)
     arm = flow.experiment.course(condition).condition
     if (key := flow.experiment.keys.condition_key) is not None:
         obs[key] = pd.Categorical([arm] * len(z))
@@ -108,7 +109,8 @@ def transfer_labels(flow: Flow, predicted: AnnData, key: str, n_neighbors: int =
     """
     labels, cells = clusters(flow, key), flow.experiment.cells
     z = points(predicted.obsm[flow.experiment.keys.latent_key], cells.z.shape[1])
-    times, observed = obs_column(predicted, _keys.PREDICTED_TIME).to_numpy(), np.unique(cells.time)
+    times = flow.experiment.axis.resolve_each(obs_column(predicted, _keys.PREDICTED_TIME), len(z))
+    observed = flow.experiment.times
     codes, confidence = np.zeros(len(z), int), np.zeros(len(z))
     for time in np.unique(times):
         sides = [

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flatscvi._checks import positions
 from flatscvi.lineage import Flow
+from flatscvi.tl._models import selected
 from flatscvi.tl._outcomes import LOST, NEW
 
 
@@ -14,9 +14,11 @@ def _relatives(
     flow: Flow, cells: Any, time: Any, condition: Any, diffusion: float | None, seed: int | None, forward: bool
 ) -> pd.Series:
     known = flow.experiment.cells
-    chosen = np.isin(np.arange(len(known.z)), positions(cells, known.index))
-    if condition is None and len(arms := set(known.condition[chosen]) & set(flow.experiment.conditions)) == 1:
-        condition = arms.pop()
+    chosen = np.isin(np.arange(len(known.z)), selected(flow, cells))
+    kinds = set(zip(known.condition[chosen], known.time[chosen], strict=True))
+    arms = [{course.condition for course in flow.experiment.courses_of(*kind)} for kind in kinds]
+    if condition is None and len(common := set.intersection(*arms)) == 1:
+        condition = common.pop()
     lineage = flow.get_lineage(condition, diffusion=diffusion, seed=seed)
     course = lineage.course
     end = course.knot(flow.experiment.axis.resolve(time))

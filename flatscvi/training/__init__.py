@@ -1,7 +1,8 @@
 """What all models share: the loop, loader, weight average, graph replay, checkpoints and saving."""
 
+from flatscvi.training._cluster import Hardware, alone
 from flatscvi.training._count_model import CountModel
-from flatscvi.training._formats import FORMAT_VERSION, check_format, migrate
+from flatscvi.training._formats import FORMAT_VERSION, check_format
 from flatscvi.training._loader import CellLoader
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan, Plan, fixed_seed
@@ -11,9 +12,10 @@ __all__ = [
     "CellLoader",
     "CellPlan",
     "CountModel",
+    "Hardware",
     "Model",
     "Plan",
+    "alone",
     "check_format",
     "fixed_seed",
-    "migrate",
 ]

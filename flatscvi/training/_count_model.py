@@ -13,9 +13,10 @@ from scvi import REGISTRY_KEYS
 from scvi.data import fields
 from torch import Tensor
 
-from flatscvi._checks import fits_in_memory, obs_column, one_of, points, positions, whole
-from flatscvi._counts import by_rows, chunks
+from flatscvi._checks import fits_in_memory, obs_column, one_of, points, positions, some, whole
+from flatscvi._counts import by_rows, chunks, digest
 from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
+from flatscvi.training._cluster import Hardware
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan, fixed_seed
@@ -83,6 +84,7 @@ class CountModel(Model):
         covariates in ``obsm``, and its identifiers in ``uns``.
         """
         setup_method_args = cls._get_setup_method_args(**locals())
+        cls._check_set_up(kwargs)
         if size_factor_key is not None:
             raise ValueError("`size_factor_key` is not supported: the metric needs each cell's total as its size.")
         for key in filter(None, [batch_key, *(categorical_covariate_keys or [])]):
@@ -110,7 +112,13 @@ class CountModel(Model):
     def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
         adata = self._require_data(adata)
         check_genes(adata, self.get_var_names())
-        return super()._validate_anndata(adata, copy_if_view)
+        adata = super()._validate_anndata(adata, copy_if_view)
+        self.get_anndata_manager(adata, required=True).check_counts_again()
+        return adata
+
+    def _data_identity(self) -> Any:
+        covariates = {key: values.numpy() for key, values in read_covariates(self.adata_manager).items()}
+        return digest(self.adata_manager.get_from_registry(REGISTRY_KEYS.X_KEY)), covariates, self.validation_indices_
 
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
@@ -136,6 +144,7 @@ class CountModel(Model):
         early_stopping: bool = True,
         plan_kwargs: dict | None = None,
         checkpoint_dir: str | os.PathLike | None = None,
+        datasplitter_kwargs: dict | None = None,
         **trainer_kwargs: Any,
     ) -> None:
         """Train the model. Ctrl-C, or a loss that turns NaN, leaves it with its last good weights.
@@ -159,23 +168,31 @@ class CountModel(Model):
             Arguments of the training plan, such as ``lr``: see :class:`~flatscvi.vae.FlatTrainingPlan`.
         checkpoint_dir
             Keep a checkpoint here, and resume from it if there is one.
+        datasplitter_kwargs
+            Only ``external_indexing``: your own training, validation and test cells. The loader is not scvi-tools'.
         **trainer_kwargs
             Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar`` or ``precision``.
         """
-        adata = self._validate_anndata()
+        adata, hardware = self._validate_anndata(), Hardware.choose(accelerator, devices)
         batch_size = self._default_batch_size if batch_size is None else whole("batch_size", batch_size, 2)
         if minified_type(adata) == "latent_posterior_parameters":
             raise ValueError(
                 "The data is minified, so it has no counts to train on. Load the model with the full data."
             )
-        train, validation, test = _split(adata.n_obs, train_size, validation_size)
+        splitting = dict(datasplitter_kwargs or {})
+        given = splitting.pop("external_indexing", None)
+        if unknown := [*splitting, *trainer_kwargs.keys() & {"shuffle_set_split", "load_sparse_tensor", "datamodule"}]:
+            raise ValueError(
+                f"{some(unknown)} cannot be set: this model has a loader of its own. To choose the cells, pass "
+                "`datasplitter_kwargs={'external_indexing': [train, validation, test]}`."
+            )
+        train, validation, test = (
+            _split(adata.n_obs, train_size, validation_size) if given is None else _given(given, adata)
+        )
         self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test
         max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)
 
         plan = self._make_plan(CellLoader(self.adata_manager, train, batch_size), plan_kwargs or {})
-        plan.signature = repr(
-            (adata.shape, len(train), batch_size, self.registry_["setup_args"], plan.cells.fingerprint)
-        )
         plan.monitor = trainer_kwargs.pop("early_stopping_monitor", plan.monitor)
         plan.min_delta = trainer_kwargs.pop("early_stopping_min_delta", plan.min_delta)
         patience = trainer_kwargs.pop("early_stopping_patience", max(3, max_epochs // 4))
@@ -183,7 +200,16 @@ class CountModel(Model):
             plan.validation = CellLoader(self.adata_manager, validation, 2 * batch_size)
             if early_stopping:
                 plan.keep_best, plan.patience = True, patience
-        self._fit(plan, max_epochs, accelerator, devices, checkpoint_dir, trainer_kwargs)
+        stopping = [plan.keep_best, plan.patience, plan.monitor, plan.min_delta]
+        settings = {"plan": plan_kwargs or {}, "batch_size": batch_size, "n_train": len(train), "stopping": stopping}
+        self._fit(
+            plan,
+            max_epochs,
+            hardware=hardware,
+            settings=settings,
+            checkpoint_dir=checkpoint_dir,
+            trainer_kwargs=trainer_kwargs,
+        )
 
     @property
     def n_latent(self) -> int:
@@ -303,6 +329,14 @@ class CountModel(Model):
             mean = module.proportions(chunk, context).cpu().numpy() * sizes[rows, None]
             result[rows] = module.likelihood(context).sample(mean, rng) if sample_counts else mean
         return result
+
+
+def _given(sets: list, adata: AnnData) -> list[np.ndarray]:
+    padded = [*sets, None, None][:3]
+    split = [np.empty(0, int) if s is None or not len(s) else positions(s, adata.obs_names) for s in padded]
+    if len(split[0]) < 2 or len(np.unique(np.concatenate(split))) < sum(map(len, split)):
+        raise ValueError("`external_indexing` needs at least two training cells, and no cell in it twice.")
+    return split
 
 
 def _split(n_cells: int, train_size: float | None, validation_size: float | None) -> list[np.ndarray]:

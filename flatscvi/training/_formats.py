@@ -1,6 +1,7 @@
 """The formats of saved models, and the step from each to the next."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from flatscvi._scvi import saved_attributes
@@ -52,8 +53,15 @@ _MIGRATIONS = {1: _add_settings}
 
 
 def check_format(folder: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> None:
-    """Refuse a model that a newer release saved."""
-    if (version := saved_attributes(folder, prefix, url).get("format_version_", 0)) > FORMAT_VERSION:
+    """Refuse a damaged model, or one that a newer release saved."""
+    path = Path(folder, f"{prefix or ''}model.pt")
+    if url is None and not path.exists():
+        raise ValueError(f"{path} does not exist. Give the folder that `save` wrote.")
+    try:
+        version = saved_attributes(folder, prefix, url).get("format_version_", 0)
+    except Exception as error:  # zipfile, pickle and PyTorch each have their own errors for a cut-off file
+        raise ValueError(f"{path} is damaged or cut off ({error}). Copy it again, or train the model again.") from error
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{folder} was saved in format {version} by a newer flatscvi, and this one reads up to format "
             f"{FORMAT_VERSION}. Upgrade flatscvi."

@@ -6,7 +6,6 @@ from itertools import pairwise
 from math import ceil
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 from scvi import REGISTRY_KEYS
@@ -55,7 +54,6 @@ class CellLoader:
         self._matrix = by_rows(manager.get_from_registry(REGISTRY_KEYS.X_KEY))
         self._covariates = read_covariates(manager)
         probe = read_rows(self._matrix, self.cells[:: ceil(len(cells) / 64)])
-        self.fingerprint = joblib.hash(probe.toarray())
         self._buffer_cells = max(batch_size, BUFFER_VALUES * probe.shape[0] // max(1, probe.nnz))
         self._whole = read_rows(self._matrix, self.cells) if len(cells) <= self._buffer_cells else None
         self._resident: Tensor | None = None

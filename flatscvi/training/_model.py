@@ -1,5 +1,7 @@
 """The base of all models: running a plan, and saving and loading safely."""
 
+import inspect
+import json
 import logging
 import os
 import signal
@@ -7,26 +9,39 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
 import joblib
+import numpy as np
 import pandas as pd
+import scvi
 import torch
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_only
 from scvi.model.base import BaseModelClass
 
 from flatscvi import _keys
-from flatscvi._checks import whole
+from flatscvi._checks import as_list, some, whole
 from flatscvi._io import staged, write_h5ad
-from flatscvi._scvi import ResumableTrainer, choose_devices, quietly
+from flatscvi._scvi import ResumableTrainer, quietly
+from flatscvi.training._checkpoints import Checkpoints
+from flatscvi.training._cluster import Hardware, alone
 from flatscvi.training._formats import FORMAT_VERSION, check_format, migrate
 from flatscvi.training._plan import Plan, fixed_seed
 
 CHECKPOINTS_PER_RUN = 20
+_SHAPE_TRAINING = (
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "max_steps",
+    "limit_train_batches",
+)
 
 _NOISE = (  # advice about loaders and logging that does not apply to ours
     ".*does not have many workers",
@@ -58,46 +73,68 @@ class Model(BaseModelClass):
         super().__init__(adata, registry)
         self.format_version_ = FORMAT_VERSION
         self.history_: dict[str, Any] | None = None
+        self._is_follower = False  # whether it was trained by one of a distributed fit's later processes
+        self._origin: str | None = None  # tells the weights that it was loaded with
         weakref.finalize(self, self._per_instance_manager_store.pop, self.id, None)
+
+    def _data_identity(self) -> Any:
+        """Return what tells this model's training data, with its labels, from any other."""
+        raise NotImplementedError
+
+    def _signature(self, settings: dict[str, Any], trainer_kwargs: dict) -> str:
+        """Return what a checkpoint must share with this run: everything that the weights depend on."""
+        settings = settings | {name: trainer_kwargs.get(name) for name in _SHAPE_TRAINING}
+        typed = json.dumps(
+            [settings, self.init_params_], sort_keys=True, default=lambda value: np.asarray(value).tolist()
+        )
+        return joblib.hash((self._data_identity(), self._origin, typed, fixed_seed()))
 
     def _fit(
         self,
         plan: Plan,
         max_epochs: int,
-        accelerator: str,
-        devices: int | list[int] | str,
+        *,
+        hardware: Hardware,
+        settings: dict[str, Any],
         checkpoint_dir: str | os.PathLike | None,
         trainer_kwargs: dict,
     ) -> None:
         """Run a plan. However the run ends, the model holds its best or last good weights and its history."""
         max_epochs = whole("max_epochs", max_epochs)
-        accelerator, devices, device = choose_devices(accelerator, devices)
         if not torch.cuda.is_available():  # Lightning's setting makes each optimiser step look for NVIDIA's driver
             os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
         options: dict = {"logger": False, "limit_val_batches": 0, "use_distributed_sampler": False} | trainer_kwargs
+        options |= {"accelerator": hardware.accelerator, "devices": hardware.devices, "max_epochs": max_epochs}
         options["callbacks"] = list(options.get("callbacks") or [])
+        options["plugins"] = [*as_list(options.get("plugins")), Checkpoints()]
+        if options.get("precision") in ("16-true", "bf16-true"):
+            raise ValueError("Half precision cannot hold counts exactly. Pass `precision='bf16-mixed'`.")
+        plan.records_rate = options.pop("learning_rate_monitor", False)
+        is_distributed = hardware.is_several or options.get("num_nodes", 1) > 1
+        if is_distributed:  # under SLURM, Lightning would resume from any model's requeue checkpoint in this folder
+            options.setdefault("default_root_dir", Path(scvi.settings.logging_dir, uuid4().hex))
         resume_from = options.pop("ckpt_path", None)
-        plan.signature = joblib.hash((plan.signature, self.init_params_, max_epochs, plan.lr, fixed_seed()))
+        plan.signature = cache(lambda: self._signature(settings | {"max_epochs": max_epochs}, trainer_kwargs))
         plan.progress["history"] = self._plain_history()  # a checkpoint replaces it, so no epoch is listed twice
         if checkpoint_dir is not None:
+            path = Path(checkpoint_dir) / f"{type(self).__name__}.ckpt"
             every = max(1, max_epochs // CHECKPOINTS_PER_RUN)
-            name = type(self).__name__
             keeper = ModelCheckpoint(
-                Path(checkpoint_dir),
-                name,
-                every_n_epochs=every,
-                save_on_train_epoch_end=True,
-                enable_version_counter=False,
+                path.parent, path.stem, every_n_epochs=every, save_on_train_epoch_end=True, enable_version_counter=False
             )
             options["callbacks"].append(keeper)
-            path = Path(checkpoint_dir) / f"{name}.ckpt"
             resume_from = resume_from or (path if path.exists() else None)
         if resume_from is not None:
             logging.getLogger(_keys.LOGGER).info(f"Resuming from {resume_from}.")
-        with warnings.catch_warnings(), _keeping_ctrl_c(), quietly(("lightning.pytorch",)):  # banners and tips
+        with (
+            warnings.catch_warnings(),
+            _keeping_ctrl_c(),
+            quietly(("lightning.pytorch",)),  # banners and tips
+            nullcontext() if is_distributed else alone(),
+        ):
             for message in _NOISE:
                 warnings.filterwarnings("ignore", message)
-            trainer = ResumableTrainer(max_epochs=max_epochs, accelerator=accelerator, devices=devices, **options)
+            trainer = ResumableTrainer(**options)
             trainer._model = self  # scvi-tools' callbacks look for it
             try:
                 trainer.fit(plan, ckpt_path=resume_from)
@@ -105,8 +142,9 @@ class Model(BaseModelClass):
                 raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None
             finally:
                 plan.restore()
-                self.module.eval()
-                self.to_device(device if trainer.world_size == 1 else trainer.strategy.root_device)
+                self._is_follower = trainer.global_rank > 0
+                self.module.float().eval()
+                self.to_device(hardware.device if trainer.world_size == 1 else trainer.strategy.root_device)
                 if plan.progress["history"] or (trainer.global_step and not plan.progress["diverged"]):
                     self._set_history(plan.progress["history"])
                     self.is_trained_ = True
@@ -132,7 +170,6 @@ class Model(BaseModelClass):
         saved = {name: value for name, value in vars(self).items() if name.endswith("_")}
         return list((saved | {"history_": self._plain_history()}).items())
 
-    @rank_zero_only
     def save(
         self,
         dir_path: str | os.PathLike,
@@ -143,7 +180,7 @@ class Model(BaseModelClass):
     ) -> None:
         """Save the model to a folder. An earlier save is replaced only once the new one is complete.
 
-        In a distributed run only the first process writes.
+        After a distributed fit, only its first process writes.
 
         Parameters
         ----------
@@ -156,15 +193,16 @@ class Model(BaseModelClass):
         **kwargs
             Arguments of :meth:`scvi.model.SCVI.save`.
         """
+        if self._is_follower:
+            return
         if Path(dir_path, f"{prefix or ''}model.pt").exists() and not overwrite:
             raise ValueError(f"{dir_path} already holds a model. Choose another folder, or pass `overwrite=True`.")
         if save_anndata and Path(dir_path, f"{prefix or ''}adata.h5ad").exists() and not overwrite:
             raise ValueError(f"{dir_path} already holds data. Choose another folder, or pass `overwrite=True`.")
-        backed = save_anndata and self.adata is not None and self.adata.isbacked
         with staged(dir_path) as stage:
-            super().save(str(stage), prefix, overwrite=True, save_anndata=save_anndata and not backed, **kwargs)
-            if backed:  # writing a backed AnnData would point it at the staged file
-                write_h5ad(self.adata, stage / f"{prefix or ''}adata.h5ad")
+            super().save(str(stage), prefix, overwrite=True, save_anndata=False, **kwargs)
+            if save_anndata:
+                write_h5ad(self._require_data(), stage / f"{prefix or ''}adata.h5ad")
 
     @classmethod
     def load(
@@ -194,12 +232,26 @@ class Model(BaseModelClass):
         The model.
         """
         check_format(dir_path, prefix, backup_url)
-        with warnings.catch_warnings():
+        Hardware.choose(accelerator, device)
+        with warnings.catch_warnings(), alone():
             warnings.filterwarnings("ignore", "Save path contains no saved anndata")  # our models work without
             model = super().load(str(dir_path), adata, accelerator, device, prefix, backup_url)
         model._set_history(model.history_)
-        migrate(model)
+        model._after_loading()
         return model
+
+    def _after_loading(self) -> None:
+        migrate(self)
+        self._origin = joblib.hash([value.numpy(force=True) for value in self.module.state_dict().values()])
+
+    @classmethod
+    def _check_set_up(cls, kwargs: dict) -> None:
+        """Refuse a mistyped argument of ``setup_anndata``, whose ``**kwargs`` are only for ``load``."""
+        if kwargs and "source_registry" not in kwargs:
+            known = [name for name in inspect.signature(cls.setup_anndata).parameters if name != "kwargs"]
+            raise TypeError(
+                f"`{cls.__name__}.setup_anndata` has no argument {some(kwargs)}. It takes {some(known, 20)}."
+            )
 
     def _require_trained(self) -> None:
         if not self.is_trained_:

@@ -1,5 +1,6 @@
 """The training loop that all models share: schedule, history, stopping, best weights and resumption."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import scvi
 import torch
+from lightning.pytorch.callbacks import ProgressBar
 from scvi.train import TrainingPlan
 from torch import Tensor
 
@@ -50,14 +52,26 @@ class Plan(TrainingPlan):
     max_gradient_norm = math.inf
     replayable = True  # whether `terms` can be recorded as a CUDA graph
 
-    def __init__(self, module: torch.nn.Module, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        *,
+        cuda_graphs: bool = False,
+        compile: bool = False,
+        compile_kwargs: dict | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(module, **{"optimizer": "Custom", "optimizer_creator": self._adamw, "eps": 1e-8} | kwargs)
         self.validation: Any = None
         self.monitor = "validation_loss"
         self.patience: float = math.inf  # in epochs
         self.min_delta = 0.0
         self.keep_best = False
-        self.signature = ""  # of the data and settings, so that another run's checkpoint is refused
+        self.records_rate, self._cuda_graphs = False, cuda_graphs
+        self._compile: Any = (
+            ({"dynamic": True} | (compile_kwargs or {})) if compile else None
+        )  # a sparse batch's size varies
+        self.signature: Callable[[], str] = str  # of the data and settings, so that another run's checkpoint is refused
         # Everything that a checkpoint, or a spawned process, must hand on besides the weights.
         self.progress: dict[str, Any] = {"seed": int(torch.randint(2**31, ())), "history": {}, "diverged": False}
         self.progress |= {"best": math.inf, "best_epoch": -1, "weights": self._weights()}
@@ -103,7 +117,9 @@ class Plan(TrainingPlan):
 
     def _adamw(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         groups = self.parameter_groups(list(parameters))
-        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True)
+        # Lightning leaves a fused optimiser's gradients scaled, so it cannot clip them, and nor could we.
+        fused = not (self.trainer.gradient_clip_val or self.trainer.precision == "16-mixed")
+        return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, self.weight_decay, fused=fused)
 
     def configure_optimizers(self) -> dict:
         """Let the learning rate rise briefly and then fall along a cosine."""
@@ -142,12 +158,19 @@ class Plan(TrainingPlan):
 
     def on_train_start(self) -> None:
         """Start the running average, and stop at once if the checkpoint is of a run that had stopped."""
-        self._average = WeightAverage(self._plain_module, self.total_steps, self.progress.get("average"))
+        self._average = WeightAverage(self.module, self.total_steps, self.progress.get("average"))
         self.progress["average"] = self._average.values
-        # A replay writes its gradients over the last ones, and DDP and compilation need to see each operation.
-        alone = self.trainer.world_size == self.trainer.accumulate_grad_batches == 1
-        replay = self.replayable and self.device.type == "cuda" and alone and self.module is self._plain_module
-        self._training_terms = Replay(self.module, self.terms) if replay else self.terms
+        self._training_terms: Any = self.terms if self._compile is None else torch.compile(self.terms, **self._compile)
+        if self._cuda_graphs:
+            # A replay writes its gradients over the last ones; DDP and compilation need to see each operation; and
+            # autocast would reach into the recorded backward pass, where the metric needs float32.
+            alone = self.trainer.world_size == self.trainer.accumulate_grad_batches == 1 and self._compile is None
+            if not (self.replayable and alone and self.device.type == "cuda" and self.trainer.precision == "32-true"):
+                raise ValueError(
+                    "`cuda_graphs` is for FlatSCVI and the flow, on one GPU in float32, without `compile` or "
+                    "`accumulate_grad_batches`."
+                )
+            self._training_terms = Replay(self.module, self.terms)
         self.trainer.should_stop = self._out_of_patience(self.current_epoch - 1)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -182,7 +205,7 @@ class Plan(TrainingPlan):
             torch.manual_seed(0)
             self.eval()
             for batch in self.validation.batches(np.random.default_rng(0), self.device):
-                self._record(self.terms(batch))
+                self._record(self.terms(self.trainer.precision_plugin.convert_input(batch)))
             self.train()
         return self._take_means("validation")
 
@@ -194,12 +217,17 @@ class Plan(TrainingPlan):
         with self._average.applied() if self.keep_best else nullcontext():
             scalars |= (self._validate() if self.validation else {}) | self.epoch_scalars()
             weights = self._weights()
+        if self.records_rate:
+            scalars["lr-AdamW"] = self.trainer.optimizers[0].param_groups[0]["lr"]
         if not (np.isfinite(list(scalars.values())).all() and _finite(weights)):
             self.progress["diverged"] = self.trainer.should_stop = True
             return
         for name, value in scalars.items():
             self.progress["history"].setdefault(name, []).append(value)
             self.log(name, value, prog_bar=name.endswith("_loss"))
+        for callback in self.trainer.callbacks if self.validation else []:  # scvi.autotune waits for this
+            if not isinstance(callback, ProgressBar):
+                callback.on_validation_end(self.trainer, self)
         if not (self.keep_best and self.is_warm):
             self.progress["weights"] = weights
         elif self.monitor not in scalars:
@@ -216,17 +244,16 @@ class Plan(TrainingPlan):
         self.progress["weights"] = self.trainer.strategy.broadcast(self.progress["weights"])
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: value.detach().to("cpu", copy=True) for name, value in self._plain_module.state_dict().items()}
-
-    @property
-    def _plain_module(self) -> Any:
-        return getattr(self.module, "_orig_mod", self.module)  # under `compile=True`
+        return {name: value.detach().to("cpu", copy=True) for name, value in self.module.state_dict().items()}
 
     def restore(self) -> None:
         """Put the best weights into the module, or else the last good ones, even from an interrupted epoch."""
+        self._training_terms = None
+        if self._cuda_graphs:
+            gc.collect()  # graphs are in reference cycles, and hold GPU memory until they are collected
         if self._steps and self.progress["best_epoch"] < 0 and _finite(self._weights()):
             return
-        self._plain_module.load_state_dict(self.progress["weights"])
+        self.module.load_state_dict(self.progress["weights"])
 
     def get_extra_state(self) -> dict:
         """Add the run's progress to checkpoints."""
@@ -238,11 +265,11 @@ class Plan(TrainingPlan):
 
     def on_save_checkpoint(self, checkpoint: dict) -> None:
         """Say which run this is."""
-        checkpoint["signature"] = self.signature
+        checkpoint["signature"] = self.signature()
 
     def on_load_checkpoint(self, checkpoint: dict) -> None:
         """Refuse the checkpoint of another run."""
-        if checkpoint.get("signature") != self.signature:
+        if checkpoint.get("signature") != self.signature():
             raise ValueError(
                 f"{self.trainer.ckpt_path} is from a run with other data or settings. Delete it, or use another folder."
             )

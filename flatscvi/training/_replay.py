@@ -56,8 +56,7 @@ class Replay:
 
         # It also runs the function a few times. That must leave no trace, or a resumed run would differ.
         buffers = [buffer.clone() for buffer in self._bound.buffers()]
-        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.random.fork_rng([batch[0].device]), uncached, _without_collection():
+        with torch.random.fork_rng([batch[0].device]), _without_collection():
             graph = torch.cuda.make_graphed_callables(function, arguments, 2, allow_unused_input=True)
         for buffer, saved in zip(self._bound.buffers(), buffers, strict=True):
             buffer.copy_(saved)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from flatscvi import geometry
 from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi._io import in_memory
 from flatscvi.likelihoods import LIKELIHOODS
-from flatscvi.training import CellLoader, CountModel, check_format, migrate
+from flatscvi.training import CellLoader, CountModel, alone, check_format
 from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
@@ -201,6 +202,15 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         options = {"library_size": "latent", "n_samples": n_samples, "return_mean": give_mean, "return_numpy": True}
         return {"mean": self.get_normalized_expression(adata, indices, **options, **kwargs)}
 
+    def differential_expression(self, adata: AnnData | None = None, *args: Any, **kwargs: Any) -> pd.DataFrame:
+        """Compare groups of cells, as :meth:`scvi.model.SCVI.differential_expression` does. It reads in backed data."""
+        return super().differential_expression(in_memory(self._require_data(adata)), *args, **kwargs)
+
+    def minify_adata(self, *args: Any, **kwargs: Any) -> None:
+        """Replace the data by its posteriors, as :meth:`scvi.model.SCVI.minify_adata` does. It reads in backed data."""
+        self.adata = self._validate_anndata(in_memory(self._require_data()))
+        super().minify_adata(*args, **kwargs)
+
     @classmethod
     def load_query_data(cls, adata: AnnData, reference_model: Any, **kwargs: Any) -> Self:
         """Extend a reference to new batches, as scArches does.
@@ -221,9 +231,10 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         if isinstance(reference_model, str | os.PathLike):
             reference_model = str(reference_model)
             check_format(reference_model)
-        model = super().load_query_data(adata, reference_model, **kwargs)
+        with alone():
+            model = super().load_query_data(adata, reference_model, **kwargs)
         model.history_ = None
-        migrate(model)
+        model._after_loading()
         return model
 
     @property

@@ -183,7 +183,7 @@ class FlatVAE(VAE):
         u = mean + variance.sqrt() * torch.randn_like(mean)
         logits = self.decoder.logits(*self._with_covariates(u, batch.covariates))
         with torch.autocast(u.device.type, enabled=False):
-            reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.float(), batch)
+            reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.to(u.dtype), batch)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
 
     def flatness_penalty(self, u: Tensor, batch: SparseBatch, n_points: int) -> Tensor:
@@ -194,5 +194,5 @@ class FlatVAE(VAE):
         if self.flatness == "absolute":
             return (self._metric_at(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
         # Paths run between cells, so that is where the space must be flat.
-        between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, device=u.device))
+        between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, dtype=u.dtype, device=u.device))
         return (self._metric_at(between, covariates, self.library_size) / alpha - identity).square().sum() / n

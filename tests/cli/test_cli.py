@@ -41,6 +41,8 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
     )
     assert np.allclose(LatentFlowModel.load(out / "flow").get_velocity(), results.obsm["velocity_flatscvi"])
     assert results.n_vars == 60 and set(pd.read_csv(out / "arms.csv")["condition"]) == {"'=drug"}
+    assert set(pd.read_csv(out / "arms.csv")["reference"]) == {"control"}
+    assert np.allclose(pd.read_csv(out / "fates.csv", index_col="cell"), results.obsm["fate_probabilities"])
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page and "mixture" in page
     without_images = re.sub(r'src="data:image/png;base64,[A-Za-z0-9+/=]+"', "", page)
@@ -87,6 +89,14 @@ def test_holdout_reads_zarr_and_merges_its_shards(small, tmp_path, capsys):
         ("logged.h5ad", ["--time-key", "hour"], "no column 'hour'"),
         ("logged.h5ad", ["--batch-key", "day"], "--allow-confounded-batches"),
         ("out/results.h5ad", ["--overwrite"], "would change the input"),
+        ("logged.h5ad", ["--layer", "counts", "--n-latent", 600], "up to 512"),
+        ("logged.h5ad", ["--layer", "counts", "--growth-penalty", 0], "--growth-penalty"),
+        ("logged.h5ad", ["--cluster-key", "cell_type", "--diffusion", 1000], "--diffusion"),
+        ("logged.h5ad", ["--cluster-key", "cell_type", "--fates", "A", "x=A,B"], "twice"),
+        ("logged.h5ad", ["--cluster-key", "cell_type", "--condition-key", "sample"], "--reference is one of"),
+        ("logged.h5ad", ["--accelerator", "mps"], "--accelerator cpu"),
+        ("seurat.rds", [], "anndataR::write_h5ad"),
+        ("tenx", [], "read_10x_mtx"),
     ],
 )
 def test_errors_are_one_line_before_any_training(small, tmp_path, capsys, file, options, message):
@@ -94,6 +104,9 @@ def test_errors_are_one_line_before_any_training(small, tmp_path, capsys, file, 
     small.X = small.X.log1p()
     small.write_h5ad(tmp_path / ("out/results.h5ad" if "out" in file else "logged.h5ad"))
     (tmp_path / "cut.h5ad").write_bytes(b"\x89HDF")
+    (tmp_path / "tenx").mkdir()
+    for name in ("seurat.rds", "tenx/matrix.mtx.gz"):
+        (tmp_path / name).touch()
     assert command("run", tmp_path / file, "--time-key", "day", "--out", tmp_path / "out", *options) == 1
     error = capsys.readouterr().err
-    assert message in error and error.count("\n") == 1
+    assert message in error and error.count("\n") == 1 and not list(tmp_path.rglob("*.ckpt"))

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import scvi
 import torch
-from fitting import fit_flow, fit_vae
+from fitting import fit_flow
 
 from flatscvi import FlatSCVI, LatentFlowModel, tl
-from flatscvi.training import Plan, _loader
+from flatscvi.training import _loader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -26,17 +27,19 @@ def test_models_trained_on_a_gpu_give_the_same_on_a_cpu(small, tmp_path, precisi
     assert (here - there).abs().mean().max() < 0.05 < here["A"][small.obs["day"] < 3].std()
 
 
-def velocities(adata):
-    cells = adata[:239].copy()  # batches of two sizes
-    keys = {"batch_key": "sample", "continuous_covariate_keys": ["age"]}
-    fit_vae(cells, {"dispersion": "gene-batch", "dropout_rate": 0.1}, max_epochs=4, **keys)
-    return fit_flow(cells, "day", max_epochs=1).get_velocity()
+def velocities(adata, **plan):
+    cells, options = adata[:239].copy(), {"plan_kwargs": plan, "enable_progress_bar": False}  # batches of two sizes
+    scvi.settings.seed = 0
+    FlatSCVI.setup_anndata(cells, batch_key="sample", continuous_covariate_keys=["age"])
+    (vae := FlatSCVI(cells, dispersion="gene-batch", dropout_rate=0.1)).train(4, **options)
+    cells.obsm["X_flatscvi"] = vae.get_latent_representation()
+    LatentFlowModel.setup_anndata(cells, "day")
+    (flow := LatentFlowModel(cells)).train(1, **options)
+    return flow.get_velocity()
 
 
-def test_replayed_steps_equal_plain_ones(small, monkeypatch):
-    replayed = velocities(small)
-    monkeypatch.setattr(Plan, "replayable", False)
-    assert np.allclose(velocities(small), replayed, atol=1e-4)
+def test_replayed_steps_equal_plain_ones(small):
+    assert np.allclose(velocities(small), velocities(small, cuda_graphs=True), atol=1e-4)
 
 
 def test_counts_that_do_not_fit_on_the_gpu_give_the_same_model(small, monkeypatch):

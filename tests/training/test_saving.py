@@ -18,11 +18,16 @@ from flatscvi.training import FORMAT_VERSION
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("name", ["format1-python3.11", "format1-python3.12"])
+@pytest.mark.parametrize("name", [f"format{k}-python{v}" for k in (1, 2) for v in ("3.11", "3.12")])
 def test_models_saved_by_each_release_and_stack_still_load(name):
     folder = FIXTURES / name
     expected, flow = np.load(folder / "expected.npz"), LatentFlowModel.load(folder / "flow")
-    assert np.allclose(flow.get_velocity(), expected["flow"], atol=1e-3)
+    arm = flow.experiment.cells.condition
+    for name in "ab":  # format 1's releases put the first cells in their label's arm alone
+        kept = (arm == name) & ((flow.experiment.cells.time > 0) | folder.name.startswith("format1"))
+        assert np.allclose(flow.get_velocity(condition=name)[kept], expected["flow"][kept], atol=1e-3)
+    if "fates" in expected:
+        assert np.allclose(tl.fate_probabilities(flow, fates={"mine": np.arange(80, 90)}), expected["fates"], atol=1e-3)
     assert list(flow.time_points.values()) == [0, 1, 3] and flow.conditions == ["a", "b"]
     for cls, kind in ((FlatSCVI, "vae"), (GeodesicAE, "autoencoder")):
         model = cls.load(folder / kind)

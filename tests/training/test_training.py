@@ -146,6 +146,7 @@ def test_a_step_reads_no_value_on_the_host_so_one_recording_serves_every_batch(s
 def run_script(folder, mode):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PL_")} | loopback
+    environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # sums are rounded differently with other threads
     script = Path(__file__).with_name("train_script.py")
     return subprocess.run(
         [sys.executable, script, folder, str(mode)], env=environment, cwd=folder, timeout=300

@@ -1,0 +1,120 @@
+"""Flags as the data and the Python arguments that they stand for."""
+
+from argparse import Namespace
+from collections.abc import MutableMapping
+from typing import Any
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+
+from flatscvi import _keys
+from flatscvi._checks import one_of, some, whole
+from flatscvi._io import read_data
+from flatscvi.experiment import Experiment, TimeAxis, clusters
+from flatscvi.flow import check_diffusion
+from flatscvi.report import Question
+
+_COLUMNS = ("time_key", "batch_key", "condition_key", "sample_key", "growth_key", "cluster_key", "layer")
+
+
+def writable(name: Any) -> str:
+    """Return a name that an ``.h5ad`` file can hold."""
+    return {"": "unlabelled", ".": "(.)", "_index": "index"}.get(str(name), str(name).replace("/", "|"))
+
+
+def _rename(names: MutableMapping | pd.DataFrame) -> None:
+    for name in [name for name in names if name is not None and writable(name) != name]:
+        new = writable(name)
+        while new in names:
+            new += "_"
+        names[new] = names.pop(name)
+
+
+def read_input(args: Namespace) -> ad.AnnData:
+    """Open the data, with names that can be written back, and with nothing that would pass for this run's result."""
+    adata = read_data(args.data)
+    if args.use_raw:
+        if adata.raw is None or args.layer:
+            raise ValueError("--use-raw needs data that has a `.raw`, and no --layer.")
+        counts = adata.raw.X.to_memory() if hasattr(adata.raw.X, "to_memory") else adata.raw.X[:]
+        adata = ad.AnnData(counts, obs=adata.obs, var=adata.raw.var, obsm=dict(adata.obsm), uns=adata.uns)
+    frames = [adata.obs, adata.var, *(value for value in adata.obsm.values() if isinstance(value, pd.DataFrame))]
+    for names in [*frames, *([] if adata.raw is None else [adata.raw.var]), adata.obsm, adata.layers, adata.uns]:
+        _rename(names)
+    for flag in _COLUMNS:
+        if getattr(args, flag, None) is not None:
+            setattr(args, flag, writable(getattr(args, flag)))
+    args.couple_within = args.couple_within and [writable(key) for key in args.couple_within]
+
+    is_result = _keys.TIME in adata.obs
+    if _keys.GROWTH_RATE in adata.obs:
+        rates = adata.obs.pop(_keys.GROWTH_RATE)
+        if not is_result or args.growth_key == _keys.GROWTH_RATE:  # it is the user's own
+            adata.obs[kept := f"{_keys.GROWTH_RATE}_input"] = rates
+            args.growth_key = kept if args.growth_key == _keys.GROWTH_RATE else args.growth_key
+    for key in [_keys.SCVI_COVARIATES, _keys.VELOCITY, *[_keys.FATES, _keys.FATES_SD] * is_result]:
+        adata.obsm.pop(key, None)
+    return adata
+
+
+def flow_keys(args: Namespace) -> dict[str, Any]:
+    """Return the arguments of the flow's ``setup_anndata``."""
+    keys = ("time_key", "condition_key", "couple_within", "sample_key", "growth_key", "allow_confounded_batches")
+    return {key: getattr(args, key) for key in keys} | {"time_map": dict(args.time_map) if args.time_map else None}
+
+
+def settings(args: Namespace) -> dict[str, dict]:
+    """Return both models' arguments, as a method of :func:`flatscvi.tl.holdout` holds them."""
+    plan = None if args.lr is None else {"lr": args.lr}
+    training = {"max_epochs": args.max_epochs, "batch_size": args.batch_size, "precision": args.precision}
+    return {
+        "vae": {"n_latent": args.n_latent, "n_hidden": args.n_hidden, "flatness_weight": args.flatness_weight},
+        "vae_train": training | {"plan_kwargs": plan},
+        "flow": {
+            "interpolation": args.interpolation,
+            "unbalanced": not args.balanced,
+            "growth_penalty": args.growth_penalty,
+        },
+    }
+
+
+def named(text: str | None, options: Any, flag: str) -> Any:
+    """Return the label that is typed as ``text``: arms and groups may be numbers."""
+    labels = {str(label): label for label in options}
+    if text is not None:
+        one_of(flag, text, list(labels))
+    return None if text is None else labels[text]
+
+
+def time_of(text: str, axis: TimeAxis) -> float:
+    """Return a typed time. Text can't show whether a number or a label is meant, so it must not be both."""
+    if axis.is_relabelled(text) and not text.startswith("t="):
+        raise ValueError(
+            f"{text} is both a time and another time's label. Type the time as t={text}. {axis.describe()}"
+        )
+    return axis.resolve(text)
+
+
+def question(experiment: Experiment, adata: ad.AnnData, reference: Any, args: Namespace) -> Question | None:
+    """Return the fates that the flags ask for, checked."""
+    if args.cluster_key is None:
+        if args.fates or args.end_time or args.resamples:
+            raise ValueError("--fates, --end-time and --resamples need --cluster-key.")
+        return None
+    end_time = None if args.end_time is None else time_of(args.end_time, experiment.axis)
+    known = clusters(experiment, adata, args.cluster_key)[experiment.rows_until(end_time)].unique()
+    experiment.reaching(end_time, reference)
+    if args.resamples is not None:
+        whole("--resamples", args.resamples, 2)
+    fates = {}
+    for text in args.fates or []:
+        name, _, listed = text.partition("=")
+        name, members = (text, [text]) if text in map(str, known) or not listed else (name, listed.split(","))
+        fates[name] = [named(member, known, "--fates") for member in members]
+    if (used := pd.Index([member for members in fates.values() for member in members])).has_duplicates:
+        raise ValueError(
+            f"--fates names {some(np.unique(used[used.duplicated()]))} twice. A cell can have only one fate."
+        )
+    diffusion = None if args.diffusion is None else check_diffusion(args.diffusion)
+    return Question(args.cluster_key, fates=fates or None, end_time=end_time, diffusion=diffusion)

@@ -1,0 +1,34 @@
+"""Where the command may write. This imports nothing heavy."""
+
+from argparse import Namespace
+from pathlib import Path
+
+RUN_FILES = ["vae", "flow", "results.h5ad", "report.html", "fates.csv", "drivers.csv", "arms.csv", "holdout.csv"]
+
+
+def say(args: Namespace, message: str) -> None:
+    """Print, unless this process only helps a distributed fit."""
+    if not args.is_follower:
+        print(message, flush=True)
+
+
+def check_paths(args: Namespace) -> None:
+    """Refuse to replace the input, or without ``--overwrite`` any earlier result."""
+    out = args.out.resolve()
+    if args.command == "predict":
+        targets, source = [out], (args.run / "results.h5ad").resolve()
+        if out.suffix != ".h5ad":
+            raise ValueError(f"--out must name an .h5ad file, not {args.out}.")
+    else:
+        targets = [out / name for name in RUN_FILES]
+        source = args.data.resolve() if args.command != "demo" else None
+        if out.is_file():
+            raise ValueError(f"--out must name a folder, and {args.out} is a file.")
+    if source is not None and not source.exists():
+        raise ValueError(f"{source} does not exist.")
+    if args.command == "holdout" and any(path.exists() for path in targets[:-1]):
+        raise ValueError(f"{args.out} holds a run, and a folder is for one run's results. Choose another --out.")
+    if source is not None and any(source.is_relative_to(path) or path.is_relative_to(source) for path in targets):
+        raise ValueError(f"Writing to {args.out} would change the input. Choose another --out.")
+    if not args.overwrite and (found := next(filter(Path.exists, targets), None)):
+        raise ValueError(f"{found} exists. Choose another --out, or pass --overwrite.")

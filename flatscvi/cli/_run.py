@@ -1,0 +1,130 @@
+"""The whole job: checks, training, and writing the results."""
+
+import shutil
+from argparse import Namespace
+from typing import Any
+
+import anndata as ad
+import numpy as np
+import scvi
+
+from flatscvi import _keys, pp
+from flatscvi._io import staged, write_csv, write_h5ad
+from flatscvi._scvi import quietly
+from flatscvi.cli import _flags
+from flatscvi.cli._holdout import scores
+from flatscvi.cli._output import RUN_FILES, say
+from flatscvi.experiment import Experiment, Keys, named_batches
+from flatscvi.flow import LatentFlowModel
+from flatscvi.report import Findings, render
+from flatscvi.vae import FlatSCVI
+
+RUN_FOLDS = 3
+UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
+
+
+def run_job(source: ad.AnnData, args: Namespace) -> None:
+    """Check all that can be known, train both models, and write them with their answers."""
+    with quietly():
+        scvi.settings.seed = args.seed
+    _checked(source, args)  # at once, and again on the cells that the choice of genes leaves
+    adata, layer, settings = source, args.layer, _flags.settings(args)
+    if adata.n_vars > args.n_top_genes:
+        adata, layer = pp.select_genes(adata, args.n_top_genes, layer=layer, seed=args.seed), None
+        say(args, f"Kept the {adata.n_vars:,} most variable of {source.n_vars:,} genes.")
+    asked = _checked(adata, args)
+    FlatSCVI.setup_anndata(adata, layer=layer, batch_key=args.batch_key)
+    vae = FlatSCVI(adata, **settings["vae"])
+    _rehearse(adata, args)
+    results = None
+    if args.holdout:
+        say(args, "Testing predictions on left-out time points.")
+        methods = [{"flat": settings}, "pca_ot", "previous", "mixture"]
+        results = scores(source, args, methods=methods, seeds=[args.seed], max_folds=RUN_FOLDS)
+
+    say(args, f"Training the flat VAE on {adata.n_obs:,} cells and {adata.n_vars:,} genes.")
+    _train(vae, "vae", args, checkpoint_dir=args.out / UNFINISHED, **settings["vae_train"])
+    adata.obsm[_keys.LATENT] = vae.get_latent_representation()
+    LatentFlowModel.setup_anndata(adata, **_flags.flow_keys(args))
+    flow = LatentFlowModel(adata, **settings["flow"])
+    say(args, "Training the flow.")
+    _train(flow, "flow", args)  # it takes seconds, so it needs no checkpoint
+    if args.is_follower:
+        return
+    say(args, f"Computing the results. Until they are written, the models are in {args.out / UNFINISHED}.")
+    _write(Findings.collect(flow, vae, n_resamples=args.resamples, holdout=results, **asked), flow, vae, args)
+
+
+def _checked(adata: ad.AnnData, args: Namespace) -> dict[str, Any]:
+    """Check the design, and return what will be asked of the models."""
+    experiment = Experiment.read(adata, Keys.among(_flags.flow_keys(args)))
+    if not args.allow_confounded_batches:
+        experiment.check_batches(named_batches(adata, [args.batch_key]))
+    reference = _flags.named(args.reference, experiment.courses, "--reference")
+    if reference is None and args.cluster_key is None:  # nothing is compared, and the report says which arm it shows
+        reference = next(iter(experiment.courses))
+    reference = experiment.reference(reference, "--reference")
+    return {"reference": reference, "question": _flags.question(experiment, adata, reference, args)}
+
+
+def _rehearse(adata: ad.AnnData, args: Namespace) -> None:
+    """Make a flow on a stand-in embedding and write the annotations, so that neither can fail after training."""
+    z = np.random.default_rng(0).random((adata.n_obs, args.n_latent), np.float32)
+    stand_in = ad.AnnData(
+        obs=adata.obs.copy(), var=adata.var, uns=adata.uns.copy(), obsm={**adata.obsm, _keys.LATENT: z}
+    )
+    with quietly():
+        LatentFlowModel.setup_anndata(stand_in, **_flags.flow_keys(args))
+    LatentFlowModel(stand_in, **_flags.settings(args)["flow"])
+    with staged(args.out) as stage:
+        write_h5ad(stand_in, stage / "results.h5ad")
+        (stage / "results.h5ad").unlink()
+
+
+def _train(model: FlatSCVI | LatentFlowModel, name: str, args: Namespace, **kwargs: Any) -> None:
+    path = args.out / UNFINISHED / name
+    try:
+        model.train(accelerator=args.accelerator, devices=args.devices, **kwargs)
+    except KeyboardInterrupt:
+        if model.is_trained:
+            model.save(path, overwrite=True)
+            say(args, f"\nThe model as far as it was trained is in {path}.")
+        raise
+    model.save(path, overwrite=True)
+
+
+def _write(findings: Findings, flow: LatentFlowModel, vae: FlatSCVI, args: Namespace) -> None:
+    adata = flow.adata
+    adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.experiment.cells.time, findings.velocity
+    if flow.dynamics.grows:
+        adata.obs[_keys.GROWTH_RATE] = flow.get_growth_rate()
+    for key, frame in {_keys.FATES: findings.fates, _keys.FATES_SD: findings.fates_sd}.items():
+        if frame is not None:
+            adata.obsm[key] = frame.rename(columns=_flags.writable)
+    fates = None if findings.fates is None else findings.fates.reset_index(names="cell", allow_duplicates=True)
+    tables = {
+        "fates.csv": fates,
+        "drivers.csv": findings.drivers,
+        "arms.csv": findings.comparison,
+        "holdout.csv": findings.holdout,
+    }
+    options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False}
+    options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
+    written = {
+        "report.html": "open this in a browser",
+        "results.h5ad": "the cells with their latent, velocities" + (" and fates" if args.cluster_key else ""),
+        "vae": "the flat VAE",
+        "flow": "the flow",
+    } | {name: "" for name, table in tables.items() if table is not None}
+    with staged(args.out) as stage:
+        vae.save(stage / "vae")
+        flow.save(stage / "flow")
+        write_h5ad(adata, stage / "results.h5ad")
+        for name, table in tables.items():
+            if table is not None:
+                write_csv(table, stage / name)
+        (stage / "report.html").write_text(render(findings, options), encoding="utf-8")
+    shutil.rmtree(args.out / UNFINISHED, ignore_errors=True)
+    for name in set(RUN_FILES) - set(written):  # an overwritten run's tables would pass for this one's
+        (args.out / name).unlink(missing_ok=True)
+    say(args, "Wrote:\n" + "\n".join(f"  {args.out / name}{what and ': '}{what}" for name, what in written.items()))
