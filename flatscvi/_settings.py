@@ -10,18 +10,23 @@ class Settings:
     score_noise: float = 0.1  # a population has no score until it is blurred
     min_steps: int = 12  # of a stochastic path over a whole interval
     tolerance: float = 1e-5  # of the ODE solver
+    thin_cells: int = 100  # under which a population's shape is mostly sampling noise
     min_pool: int = 2000  # cells among which a population is drawn by growth
 
     # Fates
     diffusion: float = 0.25
     least_blur: float = 0.25  # of a step, as a share of the squared distance between neighbouring cells
     sinkhorn_rounds: int = 50
+    negligible: float = 0.0001  # an entry's share of both its row and its column, under which it is dropped
     cell_neighbours: int = 10  # landmarks that stand for another cell
 
     # Landmarks
     plan_entries: int = 8_000_000  # in all of an arm's plans, which bounds their time and memory
     min_landmarks: int = 250
     max_landmarks: int = 1500
+    pilots: int = 256  # random cells, from which the density is judged
+    pilot_rank: int = 4  # which nearest pilot counts: one or two must not make a rare type look common
+    regions: int = 32  # over which landmarks are spread evenly
     min_group_cells: int = 5  # at a time point, for a group to count as seen there
 
     # Islands
@@ -35,13 +40,16 @@ class Settings:
     least_spread: float = 0.1  # of a part, as a share of the time point's variance
 
     # Routes
+    price_of_growth: float = 0.03  # at a `growth_penalty` of 1, as a share of the mean squared distance between cells
     reach: int = 3  # nearest cells whose mean is the distance to an island
     far_moves: float = 4.0  # a route is too long at this many squared moves of its islands,
     far_spacings: float = 2.0  # plus this many squared distances between their cells
     distinct: float = 0.75  # a route must be this much shorter than those that its islands were refused
     room: float = 1 / 3  # the part of an island's share that the other end must have room for
+    n_shifts: int = 3  # tried, from none to the difference between the two ends' means
     shift_gain: float = 2.0  # how many times as well a common shift must fit as none
     least_route: float = 0.3  # as a share of the later island
     main_route: float = 0.3  # as a share of the earlier island
     least_growth: float = 0.1  # of an island that no later cell names
+    least_prior: float = 0.001  # relative to the mean: a dying cell must still have somewhere to go
     widest_prior: float = 0.7  # the standard deviation of prior log growth over one interval, within an island

@@ -13,8 +13,6 @@ from flatscvi.coupling._coupling import Landmarks
 from flatscvi.coupling._routes import Shore, find_routes
 from flatscvi.transport import ExactPlan, blurred_plan, solve_exact
 
-NEGLIGIBLE = 1e-4  # an entry's share of both its row and its column
-
 
 class Interval:
     """Shares are free between islands, and conserved within each, where they follow the ``prior`` growth factors."""
@@ -70,7 +68,7 @@ class Interval:
                 spacing = np.median(nearest(self.later.x[j], 2, self.later.x[j])[0][:, -1] ** 2)
                 blur = 2 * variance + self.settings.least_blur * spacing + 1e-12
                 dense = blurred_plan(self._cost(i, j), exact, blur, self.settings.sinkhorn_rounds)
-                least = NEGLIGIBLE * np.minimum.outer(dense.sum(axis=1), dense.sum(axis=0))
+                least = self.settings.negligible * np.minimum.outer(dense.sum(axis=1), dense.sum(axis=0))
                 block = sparse.coo_array(dense * (dense >= least))
             entries.append((block.data * self.source_mass[i].sum(), i[block.row], j[block.col]))
         data, rows, columns = map(np.concatenate, zip(*entries, strict=True))

@@ -56,7 +56,7 @@ def find_islands(x: np.ndarray, weight: np.ndarray, settings: Settings) -> np.nd
 
 def large_islands(x: np.ndarray, settings: Settings, least: int, rng: np.random.Generator) -> np.ndarray:
     """Return the islands of any number of points. One of under ``least`` points is joined to its nearest."""
-    rows, weight = cover(x, np.ones(len(x)), settings.max_landmarks, rng)
+    rows, weight = cover(x, np.ones(len(x)), settings.max_landmarks, settings, rng)
     island = find_islands(x[rows], weight, settings)
     sizes = np.bincount(island, weight)
     kept = sizes[island] >= min(least, sizes.max())

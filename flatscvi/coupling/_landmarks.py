@@ -3,13 +3,12 @@
 import numpy as np
 
 from flatscvi._neighbours import nearest
-
-PILOTS = 256  # random cells, from which the density is judged
-PILOT_RANK = 4  # the distance is to the fourth nearest, so that a pilot or two can't make a rare type look common
-REGIONS = 32
+from flatscvi._settings import Settings
 
 
-def cover(x: np.ndarray, weight: np.ndarray, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def cover(
+    x: np.ndarray, weight: np.ndarray, n: int, settings: Settings, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions of at most ``n`` points, and the weight that each stands for.
 
     A point is likelier to be chosen where points are sparse, and then stands for less, so that the sample is unbiased
@@ -17,12 +16,12 @@ def cover(x: np.ndarray, weight: np.ndarray, n: int, rng: np.random.Generator) -
     """
     if len(x) <= n:
         return np.arange(len(x)), weight
-    pilots = x[rng.choice(len(x), min(PILOTS, len(x)), replace=False)]
-    distances, closest = nearest(pilots, PILOT_RANK, x)
+    pilots = x[rng.choice(len(x), min(settings.pilots, len(x)), replace=False)]
+    distances, closest = nearest(pilots, settings.pilot_rank, x)
     remote = distances[:, -1] / (np.median(distances[:, -1]) or 1)
     remote = np.minimum(remote, 4) ** 6
     chance = _capped(weight / weight.sum() + np.minimum(remote, remote * len(x) / (4 * remote.sum())) / len(x), n)
-    region = nearest(pilots[:REGIONS], 1, x)[1][:, 0]
+    region = nearest(pilots[: settings.regions], 1, x)[1][:, 0]
     order = np.lexsort((rng.random(len(x)), closest[:, 0], region))
     chosen = np.unique(order[np.searchsorted(np.cumsum(chance[order]), np.arange(n) + rng.uniform(0.01, 0.99))])
     stands_for = weight[chosen] / chance[chosen]

@@ -8,9 +8,6 @@ from scipy.spatial.distance import cdist
 from flatscvi._settings import Settings
 from flatscvi.transport import relaxed_plan
 
-SHIFTS = (0, 0.5, 1)  # of the difference between the two ends' means
-PRICE_OF_GROWTH = 0.03  # at a relaxation of 1, as a share of the mean squared distance between cells
-
 
 class Shore:
     """One end of an interval: points, their masses, and their islands."""
@@ -62,27 +59,12 @@ def find_routes(earlier: Shore, later: Shore, relaxation: float, settings: Setti
     """
     if len(earlier.shares) == len(later.shares) == 1:
         return np.ones((1, 1))
-    shift = _common_shift(earlier, later, settings.shift_gain)
+    shift = _common_shift(earlier, later, settings)
     cost = cdist(earlier.x + shift, later.x, "sqeuclidean")
     back, onward = earlier.distance_to(cost), later.distance_to(cost.T)
-    price = relaxation * PRICE_OF_GROWTH * (earlier.x.var(axis=0).sum() + later.x.var(axis=0).sum()) + 1e-12
+    price = relaxation * settings.price_of_growth * (earlier.x.var(axis=0).sum() + later.x.var(axis=0).sum()) + 1e-12
 
-    # A route is too long if one of its islands has a counterpart that is far nearer.
-    gap = np.minimum(later.quartile(back.T).T, earlier.quartile(onward.T))
-    apart = cdist(earlier.centres + shift, later.centres, "sqeuclidean")
-    moves = shift @ shift + np.minimum.outer(
-        _move(apart, settings.room * earlier.shares, later.shares),
-        _move(apart.T, settings.room * later.shares, earlier.shares),
-    )
-    spacing = np.maximum.outer(earlier.spacing, later.spacing)
-    allowed = gap <= settings.far_moves * moves + settings.far_spacings * spacing + price
-    # A type that vanishes has not turned into one that appears, if they are as far apart as unrelated types are.
-    refused = settings.distinct * np.where(allowed, np.inf, apart)
-    tempting = allowed & (apart < refused.min(axis=1, keepdims=True))
-    allowed = tempting | (allowed & (apart < refused.min(axis=0)))
-    # A stray cell or two are no type of their own: they are lost, or new, only with the island beside them.
-    tempting |= earlier.strays_of(allowed.any(axis=1))[:, None] & (gap == gap.min(axis=1, keepdims=True))
-    allowed |= tempting | (later.strays_of(allowed.any(axis=0)) & (gap == gap.min(axis=0)))
+    tempting, allowed = _plausible(earlier, later, shift, gaps=(back, onward), slack=price, settings=settings)
 
     # An island of n cells grows at most n²-fold, or a few that are ahead of the rest would be everyone's ancestors.
     most = earlier.shares * earlier.sizes**2
@@ -98,6 +80,30 @@ def find_routes(earlier: Shore, later: Shore, relaxation: float, settings: Setti
     return routes * later.shares / np.maximum(routes.sum(axis=0), np.finfo(float).tiny)
 
 
+def _plausible(
+    earlier: Shore, later: Shore, shift: np.ndarray, *, gaps: tuple, slack: float, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the routes that an earlier island may seek, and the wider set that a later cell may name."""
+    back, onward = gaps
+    # A route is too long if one of its islands has a counterpart that is far nearer.
+    gap = np.minimum(later.quartile(back.T).T, earlier.quartile(onward.T))
+    apart = cdist(earlier.centres + shift, later.centres, "sqeuclidean")
+    moves = shift @ shift + np.minimum.outer(
+        _move(apart, settings.room * earlier.shares, later.shares),
+        _move(apart.T, settings.room * later.shares, earlier.shares),
+    )
+    spacing = np.maximum.outer(earlier.spacing, later.spacing)
+    allowed = gap <= settings.far_moves * moves + settings.far_spacings * spacing + slack
+    # A type that vanishes has not turned into one that appears, if they are as far apart as unrelated types are.
+    refused = settings.distinct * np.where(allowed, np.inf, apart)
+    tempting = allowed & (apart < refused.min(axis=1, keepdims=True))
+    allowed = tempting | (allowed & (apart < refused.min(axis=0)))
+    # A stray cell or two are no type of their own: they are lost, or new, only with the island beside them.
+    tempting |= earlier.strays_of(allowed.any(axis=1))[:, None] & (gap == gap.min(axis=1, keepdims=True))
+    allowed |= tempting | (later.strays_of(allowed.any(axis=0)) & (gap == gap.min(axis=0)))
+    return tempting, allowed
+
+
 def _move(apart: np.ndarray, needed: np.ndarray, available: np.ndarray) -> np.ndarray:
     """Return how far each row's island must look for islands that have the ``needed`` share between them."""
     order = np.argsort(apart, axis=1)
@@ -105,17 +111,18 @@ def _move(apart: np.ndarray, needed: np.ndarray, available: np.ndarray) -> np.nd
     return np.take_along_axis(apart, order, axis=1)[np.arange(len(apart)), enough]
 
 
-def _common_shift(earlier: Shore, later: Shore, gain: float) -> np.ndarray:
+def _common_shift(earlier: Shore, later: Shore, settings: Settings) -> np.ndarray:
     """Return the shift that best lays the earlier cells on the later, lest a row of islands be matched one off.
 
-    The means also differ when only shares have changed, so a shift must fit ``gain`` times as well as none.
+    The means also differ when only shares have changed, so a shift must fit much better than none.
     """
     cost, step = cdist(earlier.x, later.x, "sqeuclidean"), later.mass @ later.x - earlier.mass @ earlier.x
     ahead = np.subtract.outer(earlier.x @ step, later.x @ step)
 
     def misfit(s: float) -> float:
         shifted = cost + 2 * s * ahead
+        # Types come and go, so a good fit at one end is enough.
         ends = np.array([earlier.mass @ shifted.min(axis=1), later.mass @ shifted.min(axis=0)]) + s**2 * step @ step
-        return float(np.sqrt(np.abs(ends.prod()))) * (gain if s else 1)  # one end's fit is enough: types come and go
+        return float(np.sqrt(np.abs(ends.prod()))) * (settings.shift_gain if s else 1)
 
-    return min(SHIFTS, key=misfit) * step
+    return min(np.linspace(0, 1, settings.n_shifts), key=misfit) * step

@@ -20,8 +20,6 @@ from flatscvi.coupling._islands import find_islands
 from flatscvi.coupling._landmarks import cover
 from flatscvi.experiment import Course, Experiment
 
-LEAST_PRIOR = 1e-3  # relative to the mean: a dying cell must still have somewhere to go
-
 
 class _End(NamedTuple):
     """How one end of an :class:`Interval` sits among a time point's landmarks."""
@@ -88,7 +86,7 @@ class IslandTransport:
             own = self._rng.choice(rows[places], len(places)) if resample else rows[places]
             own, repeats = np.unique(own, return_counts=True)
             n = max(round(self._size * np.sqrt(len(places) / len(rows))), self.settings.min_group_cells)
-            kept, weight = cover(self._x[own], repeats.astype(float), n, self._rng)
+            kept, weight = cover(self._x[own], repeats.astype(float), n, self.settings, self._rng)
             labels = {"group": np.full(len(kept), code), "island": self._islands(own[kept], weight)}
             chosen.append(Landmarks(own[kept], weight, **labels, carried=np.zeros(len(kept), bool)))
         return reduce(add, chosen)
@@ -110,7 +108,7 @@ class IslandTransport:
 
     def _pooled(self, landmarks: Landmarks, served: np.ndarray) -> tuple[Landmarks, _End]:
         x, n_seen = self._x[landmarks.rows], int((~landmarks.carried).sum())
-        seen, weight = cover(x[:n_seen], landmarks.weight[:n_seen], self._size, self._rng)
+        seen, weight = cover(x[:n_seen], landmarks.weight[:n_seen], self._size, self.settings, self._rng)
         pooled = replace(landmarks[seen], weight=weight, island=self._islands(landmarks.rows[seen], weight))
         used = np.concatenate([seen, np.arange(n_seen, len(x))])
         like = nearest(x[used], 1, x)[1][served, 0]
@@ -126,7 +124,7 @@ class IslandTransport:
             islands = pd.Series(prior).groupby(source.island)
             mean, spread = islands.transform("mean").to_numpy(), islands.transform("std", ddof=0).to_numpy()
             prior = mean + (prior - mean) / np.maximum(1, spread / self.settings.widest_prior)
-        prior = softmax(prior) + LEAST_PRIOR / len(prior)
+        prior = softmax(prior) + self.settings.least_prior / len(prior)
         return Interval(self._x, source, target, prior=prior, relaxation=self.relaxation, settings=self.settings)
 
     def _per_source(self, k: int, name: str) -> np.ndarray:

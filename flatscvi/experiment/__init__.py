@@ -3,13 +3,12 @@
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import named_batches, registered_batches
 from flatscvi.experiment._cells import Cells, Keys
-from flatscvi.experiment._course import THIN_CELLS, Course, Segment, typical_gap
+from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._match import Join, check_embedding, clusters, in_held_order, locate, read_points, select
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
-    "THIN_CELLS",
     "Cells",
     "Course",
     "Decoder",

@@ -7,8 +7,6 @@ import numpy as np
 
 from flatscvi._checks import some
 
-THIN_CELLS = 100  # under which a population's shape is mostly sampling noise
-
 
 def typical_gap(times: np.ndarray) -> float:
     """Return the median gap between sorted times, ignoring gaps under a quarter of both neighbouring ones."""
@@ -91,7 +89,7 @@ class Course:
         steps = [(s, max(low - s.start, 0) / s.gap, min(high - s.start, s.gap) / s.gap) for s in crossed]
         return steps if start <= end else [(s, b, a) for s, a, b in reversed(steps)]
 
-    def velocity_window(self, time: float) -> tuple[float, float]:
+    def velocity_window(self, time: float, thin_cells: int) -> tuple[float, float]:
         """Return the span over which a cell's displacement is its velocity: the intervals that touch its time."""
         segment = self.segment_at(time)
         if time in self.times:
@@ -102,7 +100,7 @@ class Course:
             low, high = segment.start - margin, segment.end + margin
         # A thin time point's noise cancels between the intervals on its two sides, so the window takes in both.
         sizes = np.array([len(rows) for rows in self.populations])
-        thin = (sizes[1:-1] < THIN_CELLS) & (4 * sizes[1:-1] < np.minimum(sizes[:-2], sizes[2:]))
+        thin = (sizes[1:-1] < thin_cells) & (4 * sizes[1:-1] < np.minimum(sizes[:-2], sizes[2:]))
         for k in np.flatnonzero(thin) + 1:
             before, after = self.times[k - 1], self.times[k + 1]
             low, high = before if before < low < after else low, after if before < high < after else high

@@ -71,7 +71,7 @@ class NetworkDynamics:
 
     def velocity(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
         """Return the displacement over the window around ``time``, per unit of time."""
-        low, high = course.velocity_window(time)
+        low, high = course.velocity_window(time, self.settings.thin_cells)
         return (self.move(z, course, time, high) - self.move(z, course, time, low)) / (high - low)
 
     @torch.no_grad()

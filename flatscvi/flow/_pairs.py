@@ -12,12 +12,13 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from flatscvi.coupling import Coupling, Landmarks
-from flatscvi.experiment import THIN_CELLS, Course, Experiment
+from flatscvi.experiment import Course, Experiment
 from flatscvi.flow._slopes import path_slopes
 from flatscvi.transport import draw_partners, systematic_sample
 
 FROM_SOURCE, FROM_TARGET = 0, 1
 NO_PARTNER = -1
+THIN_ISLAND = 50  # cells, up to which an island's paths are blurred as widely as it is spread
 LEAST_SHARE = 0.01  # of the pairs, for an island: the field must be right for rare types too
 
 
@@ -85,5 +86,5 @@ def _draw_side(own: Landmarks, plan: sparse.csr_array, n_pairs: int, rng: np.ran
 def _blur(x: np.ndarray, landmarks: Landmarks) -> np.ndarray:
     """Return noise as wide as a thin island, or the field would squeeze every path through its few cells."""
     islands = pd.DataFrame(x[landmarks.rows]).groupby(landmarks.island)
-    blur = np.sqrt(islands.var(ddof=0).mean(axis=1)) * np.minimum(1, THIN_CELLS / 2 / islands.size())
+    blur = np.sqrt(islands.var(ddof=0).mean(axis=1)) * np.minimum(1, THIN_ISLAND / islands.size())
     return blur[landmarks.island].to_numpy()

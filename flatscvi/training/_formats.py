@@ -8,20 +8,25 @@ from flatscvi._scvi import saved_attributes
 
 FORMAT_VERSION = 2
 
-# Format 1 saved no settings. The first four are its releases' values, and the rest are format 2's first, since fates
-# come from the saved cells. They must never change.
+# Format 1 saved no settings. Those that its releases had keep their values, and the rest are format 2's first, since
+# fates come from the saved cells. They must never change.
 _FORMAT_1_SETTINGS = {
     "score_noise": 0.1,
     "min_steps": 12,
     "tolerance": 1e-5,
+    "thin_cells": 100,
     "min_pool": 2000,
     "diffusion": 0.25,
     "least_blur": 0.25,
     "sinkhorn_rounds": 50,
+    "negligible": 0.0001,
     "cell_neighbours": 10,
     "plan_entries": 8_000_000,
     "min_landmarks": 250,
     "max_landmarks": 1500,
+    "pilots": 256,
+    "pilot_rank": 4,
+    "regions": 32,
     "min_group_cells": 5,
     "max_parts": 30,
     "part_cells": 6,
@@ -31,15 +36,18 @@ _FORMAT_1_SETTINGS = {
     "prior_cells": 10,
     "prior_spread": 2.0,
     "least_spread": 0.1,
+    "price_of_growth": 0.03,
     "reach": 3,
     "far_moves": 4.0,
     "far_spacings": 2.0,
     "distinct": 0.75,
     "room": 1 / 3,
+    "n_shifts": 3,
     "shift_gain": 2.0,
     "least_route": 0.3,
     "main_route": 0.3,
     "least_growth": 0.1,
+    "least_prior": 0.001,
     "widest_prior": 0.7,
 }
 

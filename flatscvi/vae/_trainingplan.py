@@ -26,8 +26,8 @@ class FlatTrainingPlan(CellPlan):
     n_metric_points
         Points at which the metric is taken in each step.
     **kwargs
-        Arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the first 60% of the
-        steps, and none if the module has been through one.
+        ``cuda_graphs``, and arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the
+        first 60% of the steps, and none if the module has been through one.
     """
 
     max_gradient_norm = 500.0

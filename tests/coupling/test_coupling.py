@@ -85,7 +85,7 @@ def test_rare_types_keep_their_type_and_stay_put():
 
 def test_landmarks_hold_rare_types_and_keep_every_share():
     adata = lineages.rare()[:30_000]
-    rows, weight = cover(adata.obsm["X_flatscvi"], np.ones(30_000), 1000, np.random.default_rng(0))
+    rows, weight = cover(adata.obsm["X_flatscvi"], np.ones(30_000), 1000, Settings(), np.random.default_rng(0))
     found = adata.obs.iloc[rows].assign(weight=weight).groupby("lineage")["weight"]
     assert found.size().min() >= 10 and len(rows) <= 1000
     assert found.sum().tolist() == pytest.approx([15_000, 14_910, 30, 30, 30], rel=0.03, abs=10)
