@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import rich.pretty  # noqa: F401 (scvi-tools 1.4's `view_anndata_setup` uses it without importing it)
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scvi.data._constants import _ADATA_MINIFY_TYPE_UNS_KEY, _SCVI_UUID_KEY

@@ -61,7 +61,7 @@ class IslandTransport:
         resample: bool = False,
     ) -> None:
         self.experiment, self.course, self.settings, self.relaxation = experiment, course, settings, relaxation
-        self._x, self._rng = experiment.standardised(experiment.cells.z), np.random.default_rng(seed)
+        self._x, self._rng = experiment.x, np.random.default_rng(seed)
         affordable = np.sqrt(settings.plan_entries / len(course.segments))
         self._size = int(np.clip(affordable, settings.min_landmarks, settings.max_landmarks))
         self.landmarks = [self._choose(rows, resample) for rows in course.populations]

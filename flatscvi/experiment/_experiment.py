@@ -144,6 +144,11 @@ class Experiment:
         return (z - self.centre) / self.scale
 
     @cached_property
+    def x(self) -> np.ndarray:
+        """The cells' points, :meth:`standardised`."""
+        return self.standardised(self.cells.z)
+
+    @cached_property
     def diffusion_unit(self) -> float:
         """The variance per axis among the cells of a time point, divided by the length of the time course."""
         spread = np.mean([self.cells.z[self.cells.time == t].var(axis=0).mean() for t in self.times])

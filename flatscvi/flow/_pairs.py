@@ -41,7 +41,7 @@ class Pairs(NamedTuple):
 def draw_pairs(experiment: Experiment, couplings: Mapping[Any, Coupling], interpolation: str, seed: int) -> Pairs:
     """Draw pairs from the exact plans of each arm's coupling."""
     n_pairs = int(np.clip(32_768 // len(experiment.segments), 1536, 4096))
-    x, group = experiment.standardised(experiment.cells.z), experiment.group_codes
+    x, group = experiment.x, experiment.group_codes
 
     def draw(course: Course, k: int) -> tuple[np.ndarray, ...]:
         coupling, rng = couplings[course.condition], np.random.default_rng([seed, course.segments[k].number])

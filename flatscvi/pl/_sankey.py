@@ -52,9 +52,10 @@ def sankey(
     >>> ax = pl.sankey(tables, adata, color="cell_type")
     """
     ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 4.6)), list(tables.values())
-    leaving = [*(t.groupby("from", sort=False)["earlier_share"].sum() for t in frames), pd.Series()]
-    arriving = [pd.Series(), *(t.groupby("to", sort=False)["later_share"].sum() for t in frames)]
-    sizes = [out.combine_first(into).astype(float) for out, into in zip(leaving, arriving, strict=True)]
+    leaving = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]
+    arriving = [t.groupby("to", sort=False)["later_share"].sum() for t in frames]
+    inner = [out.combine_first(into) for out, into in zip(leaving[1:], arriving, strict=False)]
+    sizes = [leaving[0], *inner, arriving[-1]]
     colours = category_colours([name for column in sizes for name in column.index[column > 0]], adata, color)
     absent = {name: ABSENT for column in sizes for name in column.index if name not in colours}  # lost, new or missed
     colours |= absent

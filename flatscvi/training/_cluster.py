@@ -43,14 +43,10 @@ class Hardware(NamedTuple):
     @property
     def is_several(self) -> bool:
         """Whether training is distributed."""
-        if self.accelerator == "cpu":
-            return str(self.devices) not in ("auto", "1")
-        if str(self.devices) == "-1":
-            return torch.cuda.device_count() > 1
-        listed = self.devices if isinstance(self.devices, list) else str(self.devices).strip(",").split(",")
-        return len(listed) > 1 or (
-            not isinstance(self.devices, list) and str(self.devices).isdigit() and int(self.devices) > 1
-        )
+        if isinstance(self.devices, list) or "," in str(self.devices):
+            return "," in str(self.devices).strip(",")
+        count = 1 if self.devices == "auto" else int(self.devices)
+        return (torch.cuda.device_count() if count == -1 else count) > 1
 
     @property
     def is_follower(self) -> bool:
