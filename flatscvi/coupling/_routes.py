@@ -67,7 +67,8 @@ def find_routes(earlier: Shore, later: Shore, relaxation: float, settings: Setti
     tempting, allowed = _plausible(earlier, later, shift, gaps=(back, onward), slack=price, settings=settings)
 
     # An island of n cells grows at most n²-fold, or a few that are ahead of the rest would be everyone's ancestors.
-    most = earlier.shares * earlier.sizes**2
+    # A low prior doesn't lower that limit: it is about how little a few cells can show.
+    most = np.maximum(earlier.shares, earlier.sizes / len(earlier.x)) * earlier.sizes**2
     plan = relaxed_plan(np.where(allowed[:, later.island], back, np.inf), earlier.shares, later.mass, price, most)
     named = later.total(plan.T).T
     nearest = np.where(tempting[earlier.island], onward.T, np.inf).argmin(axis=1)
