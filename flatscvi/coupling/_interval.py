@@ -71,5 +71,10 @@ class Interval:
                 least = self.settings.negligible * np.minimum.outer(dense.sum(axis=1), dense.sum(axis=0))
                 block = sparse.coo_array(dense * (dense >= least))
             entries.append((block.data * self.source_mass[i].sum(), i[block.row], j[block.col]))
-        data, rows, columns = map(np.concatenate, zip(*entries, strict=True))
-        return sparse.csr_array((data, (rows, columns)), (len(self.source_mass), len(self.target_mass)))
+        return assembled(entries, (len(self.source_mass), len(self.target_mass)))
+
+
+def assembled(entries: list[tuple[np.ndarray, np.ndarray, np.ndarray]], shape: tuple[int, int]) -> sparse.csr_array:
+    """Return one matrix from blocks of (values, rows, columns)."""
+    data, rows, columns = map(np.concatenate, zip(*entries, strict=True))
+    return sparse.csr_array((data, (rows, columns)), shape)

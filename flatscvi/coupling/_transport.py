@@ -15,7 +15,7 @@ from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
 from flatscvi.coupling._coupling import Landmarks, Link
 from flatscvi.coupling._growth import supported_changes
-from flatscvi.coupling._interval import Interval
+from flatscvi.coupling._interval import Interval, assembled
 from flatscvi.coupling._islands import find_islands
 from flatscvi.coupling._landmarks import cover
 from flatscvi.experiment import Course, Experiment
@@ -157,14 +157,9 @@ class IslandTransport:
             plan = interval.plan(None if variance is None else variance / self.experiment.scale**2)
             forward.append(_placed(normalize(plan, "l1") * interval.growth[:, None], source, target))
             backward.append(_placed(normalize(plan.T, "l1"), target, source))
-        return Link(_matrix(forward, (n_source, n_target)), _matrix(backward, (n_target, n_source)))
+        return Link(assembled(forward, (n_source, n_target)), assembled(backward, (n_target, n_source)))
 
 
 def _placed(matrix: sparse.sparray, rows: _End, columns: _End) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     entries = sparse.csr_array(matrix)[rows.like].tocoo()
     return entries.data, rows.served[entries.row], columns.used[entries.col]
-
-
-def _matrix(entries: list[tuple[np.ndarray, np.ndarray, np.ndarray]], shape: tuple[int, int]) -> sparse.csr_array:
-    data, rows, columns = map(np.concatenate, zip(*entries, strict=True))
-    return sparse.csr_array((data, (rows, columns)), shape)

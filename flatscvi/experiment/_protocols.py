@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from anndata import AnnData
 
-from flatscvi.experiment._course import Course, Segment
+from flatscvi.experiment._course import Course
 
 
 class Dynamics(Protocol):
@@ -22,9 +22,6 @@ class Dynamics(Protocol):
 
     def velocity(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
         """Return the displacement over the window around ``time``, per unit of time."""
-
-    def log_growth(self, z: np.ndarray, segment: Segment) -> np.ndarray:
-        """Return the log of the number of descendants, at an interval's end, of points at its start."""
 
     def growth_rate(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
         """Return the log growth along each point's path, per unit of time."""

@@ -117,10 +117,9 @@ def compare_fates(
 
     Returns
     -------
-    A row per ``condition``, ``time`` and ``fate``, which names its ``reference``: the
-    ``mean`` and ``reference_mean`` over samples (``sample_key``),
-    their ``difference``, and its interval from ``low`` to ``high``. The interval is paired if both arms have the same
-    samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
+    A row per ``condition``, ``time`` and ``fate``, which names its ``reference``: the ``mean`` and ``reference_mean``
+    over samples (``sample_key``), their ``difference``, and its interval from ``low`` to ``high``. The interval is
+    paired if both arms have the same samples. With under 3 samples in an arm it is NaN, and ``note`` says so.
     """
     _check_arms(flow, reference)
     found = Fates.read(flow, cluster_key, fates, end_time, reference)
