@@ -148,7 +148,8 @@ def _share_a_total(totals: np.ndarray, fractional: np.ndarray) -> np.ndarray:
     rounded = np.round(np.log10(np.maximum(totals, 1e-30)) * 1e5)
     values, counts = np.unique(rounded[fractional], return_counts=True)
     beside = np.abs(rounded[fractional] - values[counts.argmax()]) < 2000  # within 5%
-    is_many = counts.max() >= max(FEW_CELLS, 0.2 * beside.sum())
+    usual = np.sort(np.pad(counts, (5, 0)))[-5]  # shallow cells with whole totals share them, but share many alike
+    is_many = counts.max() >= max(FEW_CELLS, 0.2 * beside.sum(), 3 * usual)
     return fractional & (rounded == values[counts.argmax()]) & is_many
 
 

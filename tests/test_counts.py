@@ -98,3 +98,15 @@ def test_values_per_length_of_gene_are_not_counts():
     for values in (1e6 * rate / x.sum(axis=1, keepdims=True), scaled(rate, 1e6)[:, :80]):
         with pytest.raises(ValueError, match="TPM or FPKM"):
             check_counts(ad.AnnData(values))
+
+
+@pytest.mark.parametrize("depth", [15, 40, 400])
+def test_reads_shared_among_genes_are_counts_though_shallow_cells_have_equal_totals(depth):
+    x = datasets.simulate(3000, 100, depth=depth).X.toarray().astype(float)
+    x[0, 50] += 30
+    x[:, :10] = x[:, :10].sum(axis=1, keepdims=True) * np.random.default_rng(0).dirichlet(np.ones(10), len(x))
+    x[0, 0] += 0.5
+    check_counts(ad.AnnData(x))
+    x[100:700] = scaled(x[100:700], 1e4)
+    with pytest.raises(ValueError, match="depth-normalised"):
+        check_counts(ad.AnnData(x))
