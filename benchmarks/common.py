@@ -22,6 +22,8 @@ FILES = {
     "celegans": "celegans_packer2019.h5ad",
     "malaria": "malaria_pb_howick2019_inferredtime.h5ad",
     "lung": "lung_dev_cohen2018.h5ad",
+    "bcell": "bcell_rivello2021.h5ad",
+    "a549": "a549_cao2018_rna.h5ad",
 }
 N_GENES = 2000
 CACHE = Path(os.environ.get("FLATSCVI_CACHE", Path(__file__).parent / "cache"))
@@ -34,7 +36,11 @@ def data_path(name: str) -> Path:
 
 def load(name: str) -> ad.AnnData:
     """Read a real set, cut to its 2,000 most variable genes and the cells that express any."""
+    from flatscvi import pp
+
     adata = ad.read_h5ad(data_path(FILES[name]))
+    if "hvg_rank" not in adata.var:
+        return pp.select_genes(adata, N_GENES)
     adata = adata[:, np.sort(np.argsort(adata.var["hvg_rank"].to_numpy())[:N_GENES])]
     return adata[np.asarray(adata.X.sum(axis=1)).ravel() > 0].copy()
 
@@ -69,7 +75,7 @@ def standard_folds(name: str) -> tuple[ad.AnnData, list[float]]:
     """Return a real set as it is used for prediction, with its times in ``obs["time"]``, and the times to leave out."""
     adata = load(name)
     if name != "lung":
-        return adata, {"semrau": [12, 36, 60], "celegans": [300, 420, 545]}[name]
+        return adata, {"semrau": [12, 36, 60], "celegans": [300, 420, 545], "bcell": [2, 6, 60]}.get(name, [])
     adata = adata[adata.obs["sort_gate"] == "CD45-"]
     adata = adata[np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:6000])].copy()
     means = adata.obs.groupby("stage_group", observed=True)["time"].mean().round(2)

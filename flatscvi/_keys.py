@@ -7,6 +7,7 @@ FATES_SD = "fate_probabilities_sd"  # obsm: over resampled cells
 GROWTH_PRIOR = "growth_prior"  # obs: log growth per unit of time
 GROWTH_RATE = "growth_rate"  # obs: that, plus the fitted change in share
 TIME = "time_flatscvi"  # obs: the time label read as a number
+EMBEDDINGS = "flatscvi_embeddings"  # uns: what the models of recent embeddings corrected for
 
 # Predicted cells
 MEAN = "mean"  # layers

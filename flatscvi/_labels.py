@@ -53,6 +53,11 @@ def plain(label: Any) -> Any:
     return label if isinstance(label, str | int | float | dt.date | dt.timedelta) else str(label)
 
 
+def plain_map(time_map: Any) -> dict | None:
+    """Return a ``time_map`` in built-in types, to be saved."""
+    return None if time_map is None else {plain(label): plain(time) for label, time in time_map.items()}
+
+
 def tidy(label: Any) -> str:
     """Return a label as text, without differences of case, outer spaces or kinds of dash."""
     return re.sub("[‐-―−]", "-", unicodedata.normalize("NFKC", str(label))).strip().lower()

@@ -12,6 +12,8 @@ class Settings:
     tolerance: float = 1e-5  # of the ODE solver
     thin_cells: int = 100  # under which a population's shape is mostly sampling noise
     min_pool: int = 2000  # cells among which a population is drawn by growth
+    widest_pace: float = 0.25  # the variance of a cell's fraction of an interval, over s(1 − s)
+    damping: float = 0.5  # the mean speed over one typical gap beyond the last time point, over the last speed
 
     # Fates
     diffusion: float = 0.25

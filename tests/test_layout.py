@@ -8,7 +8,7 @@ LAYERS = [
     ["experiment", "likelihoods", "geometry", "transport", "pp", "datasets"],
     ["coupling", "_scvi", "metrics"],
     ["lineage", "training"],
-    ["vae", "flow", "baselines"],
+    ["vae", "flow", "baselines", "prediction"],
     ["evaluation"],
     ["tl", "pl"],
     ["report"],

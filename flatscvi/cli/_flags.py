@@ -58,10 +58,15 @@ def read_input(args: Namespace) -> ad.AnnData:
     return adata
 
 
+def time_keys(args: Namespace) -> dict[str, Any]:
+    """Return the arguments that tell both models the times."""
+    return {"time_key": args.time_key, "time_map": dict(args.time_map) if args.time_map else None}
+
+
 def flow_keys(args: Namespace) -> dict[str, Any]:
     """Return the arguments of the flow's ``setup_anndata``."""
-    keys = ("time_key", "condition_key", "couple_within", "sample_key", "growth_key", "allow_confounded_batches")
-    return {key: getattr(args, key) for key in keys} | {"time_map": dict(args.time_map) if args.time_map else None}
+    keys = ("condition_key", "couple_within", "sample_key", "growth_key", "allow_confounded_batches")
+    return time_keys(args) | {key: getattr(args, key) for key in keys}
 
 
 def settings(args: Namespace) -> dict[str, dict]:

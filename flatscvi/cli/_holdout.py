@@ -42,6 +42,7 @@ def holdout(args: Namespace) -> None:
     test = {
         "times": args.times and [_flags.time_of(text, axis) for text in args.times],
         "protocol": args.protocol,
+        "extrapolate": args.extrapolate,
         "shard": args.shard,
     }
     results = scores(adata, args, methods=methods, seeds=seeds, **test)

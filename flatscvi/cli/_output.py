@@ -17,8 +17,8 @@ def check_paths(args: Namespace) -> None:
     out = args.out.resolve()
     if args.command == "predict":
         targets, source = [out], (args.run / "results.h5ad").resolve()
-        if out.suffix != ".h5ad":
-            raise ValueError(f"--out must name an .h5ad file, not {args.out}.")
+        if out.suffix not in (".h5ad", ".csv"):
+            raise ValueError(f"--out must name an .h5ad file for cells, or a .csv file for means, not {args.out}.")
     else:
         targets = [out / name for name in RUN_FILES]
         source = args.data.resolve() if args.command != "demo" else None

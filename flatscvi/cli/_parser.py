@@ -60,7 +60,7 @@ def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--n-latent", type=int, default=10, metavar="D", help="dimension of the latent space (10)")
     add("--n-hidden", type=int, default=128, metavar="N", help="width of the VAE's hidden layers (128)")
-    add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10)")
+    add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10 to 20)")
     paths = ["smooth", "linear", "spline"]
     add("--interpolation", choices=paths, default="smooth", help="paths between time points (smooth)")
     add("--balanced", action="store_true", help="explain all change by movement, and none by a change in share")
@@ -110,15 +110,20 @@ def build_parser() -> ArgumentParser:
     add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
     _add_training(run)
 
-    predict = command("predict", "predict the cells of any time from a saved run")
+    predict = command("predict", "predict the cells, or the mean expression, of any time from a saved run")
     add = predict.add_argument
     add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
     add("--time", nargs="+", required=True, help="one or more times or labels")
-    add("--out", type=_path, required=True, metavar="FILE", help=".h5ad file to write")
+    add("--out", type=_path, required=True, metavar="FILE", help="an .h5ad of cells, or a .csv of means with intervals")
     add("--n-cells", type=int, metavar="N", help="cells per time (about as many as were observed)")
     add("--condition", help="the arm, if there are several")
     add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
-    add("--cluster-key", metavar="KEY", help="label the predicted cells from this obs column")
+    add("--cluster-key", metavar="KEY", help="obs column that labels the cells, or holds --fate or --cluster")
+    add("--fate", nargs="+", metavar="CLUSTER", help="for a .csv: only the ancestors of these final clusters")
+    add("--cluster", nargs="+", help="for a .csv: only the cells that are in these clusters at that time")
+    add("--level", type=float, metavar="X", help="for a .csv: the level of the intervals (0.9)")
+    add("--transform-batch", metavar="BATCH", help="the batch in which counts are given (the largest)")
+    add("--extrapolate", action="store_true", help="allow a time up to one typical gap after the last time point")
     add("--seed", type=int, default=0, help="(0)")
     add("--accelerator", default="auto", help="auto, cpu or gpu")
 
@@ -126,6 +131,7 @@ def build_parser() -> ArgumentParser:
     _add_data(holdout)
     add = holdout.add_argument_group("the test").add_argument
     add("--times", nargs="+", help="time points to leave out (every inner one)")
+    add("--extrapolate", action="store_true", help="also leave out the last, and compare with no change")
     add("--methods", nargs="+", default=["flat", "nbvae", "pca_ot", "previous", "mixture"], help="also geodesic_ae")
     add("--flatness-weights", nargs="+", type=float, default=[], metavar="λ", help="more values of λ to compare")
     add("--seeds", type=int, default=1, metavar="N", help="number of repeats (1)")

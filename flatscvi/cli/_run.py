@@ -33,7 +33,7 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
         adata, layer = pp.select_genes(adata, args.n_top_genes, layer=layer, seed=args.seed), None
         say(args, f"Kept the {adata.n_vars:,} most variable of {source.n_vars:,} genes.")
     asked = _checked(adata, args)
-    FlatSCVI.setup_anndata(adata, layer=layer, batch_key=args.batch_key)
+    FlatSCVI.setup_anndata(adata, layer=layer, batch_key=args.batch_key, **_flags.time_keys(args))
     vae = FlatSCVI(adata, **settings["vae"])
     _rehearse(adata, args)
     results = None
@@ -73,8 +73,9 @@ def _rehearse(adata: ad.AnnData, args: Namespace) -> None:
     stand_in = ad.AnnData(
         obs=adata.obs.copy(), var=adata.var, uns=adata.uns.copy(), obsm={**adata.obsm, _keys.LATENT: z}
     )
+    keys: dict[str, Any] = _flags.flow_keys(args) | {"allow_confounded_batches": True}  # they have been checked
     with quietly():
-        LatentFlowModel.setup_anndata(stand_in, **_flags.flow_keys(args))
+        LatentFlowModel.setup_anndata(stand_in, **keys)
     LatentFlowModel(stand_in, **_flags.settings(args)["flow"])
     with staged(args.out) as stage:
         write_h5ad(stand_in, stage / "results.h5ad")

@@ -12,6 +12,7 @@ from flatscvi.experiment import Experiment
 from flatscvi.pp._genes import cut_to_variable_genes
 
 MIN_CELLS = 12  # in a population that is scored: coverage looks at 10 neighbours
+LAST = "last time point"  # ends the name of a target that has no time point after it
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ class Target:
     later: np.ndarray
     training: np.ndarray
     start: float
-    fraction: float  # of the way from the earlier time point to the later
+    fraction: float  # of the way from the earlier time point to the later; 0 if there is none
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it lies beyond the training cells. Its ``later`` cells are then the earlier ones."""
+        return self.fraction == 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Study:
     experiment: Experiment
     n_top_genes: int
     strict: bool  # whether the left-out cells are hidden from the choice of genes and the representation too
+    extrapolate: bool  # whether an arm's last time point is a target
     vae_keys: dict
     flow_keys: dict
     train_kwargs: dict
@@ -54,7 +61,7 @@ class Fold:
         self.obs = study.obs[keep].set_axis(np.flatnonzero(keep).astype(str))
         self.training = np.flatnonzero(cells.time[keep] != time)
         self.seen = self.training if self.strict else np.arange(keep.sum())
-        self.targets = targets(study.experiment.subset(keep), time)
+        self.targets = targets(study.experiment.subset(keep), time, study.extrapolate)
 
     def as_anndata(self, rows: np.ndarray) -> AnnData:
         """Return cells as an AnnData that has no trace of the others, not even in its categories."""
@@ -64,24 +71,23 @@ class Fold:
         return AnnData(self.counts[rows], obs=obs)
 
 
-def targets(experiment: Experiment, time: float) -> list[Target]:
-    """Return each arm and group that has enough cells at ``time`` and at the time points on both sides."""
-    cells, found = experiment.cells, []
-    trained = experiment.subset(cells.time != time)
-    for condition, course in experiment.courses.items():
-        if time not in course.times[1:-1] or condition not in trained.courses:
-            continue
+def targets(experiment: Experiment, time: float, extrapolate: bool) -> list[Target]:
+    """Return each arm and group that has enough cells at ``time`` and at the time points next to it."""
+    found: list[Target] = []
+    courses = [c for c in experiment.courses.values() if time in c.times[1:-1] or (extrapolate and time in c.times[2:])]
+    trained = experiment.subset(experiment.cells.time != time).courses if courses else {}
+    for course in (course for course in courses if course.condition in trained):
         k = course.knot(time)
-        start, end = course.times[k - 1], course.times[k + 1]
+        after = k + 1 if k < len(course.segments) else k - 1
+        start, end = course.times[[k - 1, after]]
         for group in sorted(experiment.groups, key=str):
             inside = experiment.in_group(group)
             of_group = [rows[inside[rows]] for rows in course.populations]
-            earlier, held, later = of_group[k - 1 : k + 2]
-            if min(len(earlier), len(held), len(later)) >= MIN_CELLS:
-                name = " / ".join(str(label) for label in (condition, *as_list(group)) if label is not None) or "all"
-                rest = np.concatenate(of_group[:k] + of_group[k + 1 :])
-                rows = {"held": held, "earlier": earlier, "later": later, "training": rest}
-                found.append(
-                    Target(name, condition, group, **rows, start=start, fraction=(time - start) / (end - start))
-                )
+            rows = {"held": of_group[k], "earlier": of_group[k - 1], "later": of_group[after]}
+            if min(map(len, rows.values())) >= MIN_CELLS:
+                labels = (course.condition, *as_list(group), LAST if after < k else None)
+                name = " / ".join(str(label) for label in labels if label is not None) or "all"
+                rows["training"] = np.concatenate(of_group[:k] + of_group[k + 1 :])
+                fraction = 0 if after < k else (time - start) / (end - start)
+                found.append(Target(name, course.condition, group, **rows, start=start, fraction=fraction))
     return found

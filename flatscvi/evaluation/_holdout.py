@@ -36,6 +36,7 @@ def holdout(
     seeds: Sequence[int] | int = (0,),
     *,
     max_folds: int | None = None,
+    extrapolate: bool = False,
     protocol: Literal["strict", "paper"] = "strict",
     layer: str | None = None,
     batch_key: str | None = None,
@@ -54,7 +55,7 @@ def holdout(
     train_kwargs: dict | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Hide each inner time point in turn, predict it from the others, and score the prediction.
+    """Hide each time point in turn, predict it from the others, and score the prediction.
 
     Parameters
     ----------
@@ -70,6 +71,9 @@ def holdout(
         Seeds of the repeats, or how many.
     max_folds
         Leave out at most this many of the times, evenly spread.
+    extrapolate
+        Also leave out the last time point, as naming it in ``times`` does, and compare with ``"previous"``. If it is
+        more than a typical gap away, it is scored against the furthest prediction that is allowed.
     protocol
         ``"strict"`` hides the time point from every fitted step. Under ``"paper"`` the choice of genes and the
         representation see it, cells are pushed from the previous time only, and latents are standardised by the
@@ -94,8 +98,10 @@ def holdout(
     -------
     A tidy frame of ``time``, ``group``, ``method``, ``seed``, ``space``, ``metric`` and ``value``, for
     :func:`~flatscvi.tl.summarize_holdout`. The headline is ``"energy"`` in the space ``"genes"``; lower is better. The
-    method ``"noise_floor"`` scores one half of the real cells against the other. After Ctrl-C, the finished rows are
-    in the exception's ``results``.
+    method ``"noise_floor"`` scores one half of the real cells against the other. ``"interval_coverage"`` is the share
+    of genes, of mean count over 0.1, whose left-out mean is within the 90% interval of
+    :func:`~flatscvi.tl.predict_expression`, and ``"interval_width"`` the median of (high − low) / mean. After Ctrl-C,
+    the finished rows are in the exception's ``results``.
 
     Examples
     --------
@@ -121,9 +127,9 @@ def holdout(
     batches = [batch_key, *(categorical_covariate_keys or [])]
     used = [*batches, labels_key, *(continuous_covariate_keys or []), *experiment.keys.columns]
     obs = pd.DataFrame({key: obs_column(adata, key).array for key in used if key} | {_keys.TIME: experiment.cells.time})
-    left_out = _left_out(experiment, times)
-    if max_folds is not None and len(left_out) > whole("max_folds", max_folds):
-        left_out = [part[len(part) // 2].item() for part in np.array_split(left_out, max_folds)]
+    left_out = _left_out(experiment, times, extrapolate, max_folds)
+    if extrapolate := extrapolate or any(not targets(experiment, time, False) for time in left_out):
+        settings.setdefault("previous", None)
     if not allow_confounded_batches:
         for time in left_out:
             experiment.check_batches(named_batches(adata, batches), without=time)
@@ -135,6 +141,7 @@ def holdout(
         experiment=experiment,
         n_top_genes=n_top_genes,
         strict=protocol == "strict",
+        extrapolate=extrapolate,
         vae_keys=vae_keys,
         flow_keys=flow_keys,
         train_kwargs={"enable_progress_bar": False} | (train_kwargs or {}),
@@ -155,14 +162,21 @@ def holdout(
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _left_out(experiment: Experiment, times: Sequence[Any] | None) -> list[float]:
+def _left_out(
+    experiment: Experiment, times: Sequence[Any] | None, extrapolate: bool, max_folds: int | None
+) -> list[float]:
     axis, observed = experiment.axis, experiment.times.tolist()
-    asked = observed[1:-1] if times is None else [axis.resolve(t) for t in np.atleast_1d(np.asarray(times, object))]
-    usable = [t for t in dict.fromkeys(asked) if t in observed[1:-1] and targets(experiment, t)]
-    if not usable or (times is not None and len(usable) < len(set(asked))):
+    asked = observed if times is None else [axis.resolve(t) for t in np.atleast_1d(np.asarray(times, object))]
+    usable = [t for t in dict.fromkeys(asked) if targets(experiment, t, times is not None)]
+    refused = [] if times is None else [t for t in asked if t not in usable]
+    if max_folds is not None and len(usable) > whole("max_folds", max_folds):
+        usable = [part[len(part) // 2].item() for part in np.array_split(usable, max_folds)]
+    ends = {float(course.times[-1]) for course in experiment.courses.values() if extrapolate}
+    usable += [t for t in sorted(ends - set(usable)) if targets(experiment, t, True)]
+    if refused or not usable:
         raise ValueError(
-            f"Cannot leave out {some([t for t in asked if t not in usable]) or 'any time'}: that needs an observed "
-            f"time with a time point on each side, each with at least {MIN_CELLS} cells. {axis.describe()}"
+            f"Cannot leave out {some(refused) or 'any time'}: that needs an observed time with a time point on each "
+            f"side, or the last with two before it, each with at least {MIN_CELLS} cells. {axis.describe()}"
         )
     return usable
 

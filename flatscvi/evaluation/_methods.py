@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import scvi
@@ -13,10 +15,11 @@ from flatscvi._scvi import release
 from flatscvi.baselines import GeodesicAE
 from flatscvi.evaluation._baselines import BASELINES
 from flatscvi.evaluation._folds import Fold, Target
-from flatscvi.evaluation._scorer import N_CELLS, Prediction
-from flatscvi.experiment import Decoder
+from flatscvi.evaluation._scorer import LEVEL, N_CELLS, Prediction
+from flatscvi.experiment import Decoder, Join
 from flatscvi.flow import LatentFlowModel
 from flatscvi.lineage import Flow
+from flatscvi.prediction import Members, PredictedCells, Trend
 from flatscvi.vae import FlatSCVI
 
 _MODELS: dict[str, dict] = {
@@ -71,7 +74,7 @@ class Trainer:
             fold, is_flat = self.fold, settings.get("model", "flat") == "flat"
             cls, adata = FlatSCVI if is_flat else GeodesicAE, fold.as_anndata(fold.seen)
             with _seeded(self.seed):
-                cls.setup_anndata(adata, **fold.study.vae_keys if is_flat else {})
+                cls.setup_anndata(adata, time_key=_keys.TIME, **fold.study.vae_keys if is_flat else {})
                 model = cls(adata, **settings.get("vae", {}))
                 model.train(**fold.study.train_kwargs | settings.get("vae_train", {}))
             release(model)
@@ -85,34 +88,27 @@ class Trainer:
         fold, (model, embedding) = self.fold, self.representation(settings)
         adata = AnnData(obs=fold.obs.iloc[fold.training].copy(), obsm={_keys.LATENT: embedding[fold.training]})
         with _seeded(self.seed):
-            LatentFlowModel.setup_anndata(adata, _keys.TIME, **fold.study.flow_keys)
+            LatentFlowModel.setup_anndata(adata, _keys.TIME, **fold.study.flow_keys, allow_confounded_batches=True)
             flow = LatentFlowModel(adata, **settings.get("flow", {}))
             flow.train(**fold.study.train_kwargs | settings.get("flow_train", {}))
         release(flow)
         return {target.name: self._predict(model, embedding, flow, target) for target in fold.targets}
 
     def _predict(self, model: Decoder, embedding: np.ndarray, flow: Flow, target: Target) -> Prediction:
-        fold = self.fold
-        start = None if fold.strict else target.start
-        z, sources = flow.sample(
-            fold.time,
-            n_cells=N_CELLS,
-            condition=target.condition,
-            group=target.group,
-            start_time=start,
-            seed=self.seed,
-            return_sources=True,
+        """Ask as a user would who wants the left-out sample: in its batches, as far as the model knows them."""
+        fold, experiment = self.fold, flow.experiment
+        join, course = Join(experiment, None, model), experiment.course(target.condition)
+        time, key = min(fold.time, course.horizon), fold.study.vae_keys["batch_key"]
+        labels: Any = [] if key is None else np.random.default_rng(0).permutation(fold.obs[key].to_numpy()[target.held])
+        batches = [label for label in labels[:N_CELLS] if label in model.batches] or None
+
+        options = {"group": target.group, "start_time": None if fold.strict else target.start, "extrapolate": True}
+        cells = PredictedCells(flow, join, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)
+        members = Members(course, experiment.in_group(target.group).astype(float))
+        trend = Trend(flow.dynamics, join, members, n_cells=N_CELLS, transform_batch=batches, seed=self.seed)
+        band = None
+        if trend.has_intervals and time == fold.time:
+            band = np.concatenate(trend.band(np.array([time]), LEVEL))
+        return Prediction(
+            partial(cells.counts, transform_batch=batches), latent=cells.z, embedding=embedding, band=band
         )
-        like = np.searchsorted(fold.seen, fold.training[sources])  # real cells come in batches, so predicted ones do
-
-        def counts(depth: float, rng: np.random.Generator) -> np.ndarray:
-            return model.decode(
-                z.astype(np.float32),
-                library_size=depth,
-                sample_counts=True,
-                seed=rng,
-                covariates_of=like,
-                posterior_spread=True,
-            )
-
-        return Prediction(counts, latent=z, embedding=embedding)

@@ -8,11 +8,13 @@ from scipy import sparse
 from sklearn.decomposition import PCA
 
 from flatscvi import metrics
-from flatscvi._counts import row_sums
+from flatscvi._counts import normalised, row_sums
 from flatscvi.evaluation._folds import Fold, Target
 
 N_CELLS = 2000  # of each population
 PCA_CELLS = 5000
+LEVEL = 0.9  # of the intervals that are scored,
+LEAST_MEAN = 0.1  # on genes whose predicted mean count is over this
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Prediction:
     counts: Callable[[float, np.random.Generator], np.ndarray]
     latent: np.ndarray | None = None
     embedding: np.ndarray | None = None  # of all the fold's cells, in the same space as `latent`
+    band: np.ndarray | None = None  # (mean, low, high) × genes
 
 
 def at_most(rows: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
@@ -59,7 +62,14 @@ class Scorer:
         scores = _in_genes(self._real, predicted)
         if prediction.latent is not None and prediction.embedding is not None:
             scores |= self.score_latent(prediction.latent, prediction.embedding)
-        return scores
+        return scores if prediction.band is None else scores | self._score_band(*prediction.band)
+
+    def _score_band(self, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> dict[tuple[str, str], float]:
+        real, scored = normalised(self.fold.counts[self.target.held], mean.sum()).mean(axis=0).A1, mean > LEAST_MEAN
+        return {
+            ("genes", "interval_coverage"): float(((low <= real) & (real <= high))[scored].mean()),
+            ("genes", "interval_width"): float(np.median((high - low)[scored] / mean[scored])),
+        }
 
     def score_latent(self, latent: np.ndarray, embedding: np.ndarray) -> dict[tuple[str, str], float]:
         """Score in a model's own latent, standardised by the training cells or, as in the paper, the left-out."""

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from flatscvi.evaluation._folds import LAST
 from flatscvi.evaluation._runner import NOISE_FLOOR
+from flatscvi.evaluation._scorer import LEVEL
 
 MARGIN = 0.05  # a smaller relative difference is called level, however steady it is over seeds
 _REFERENCES = ("mixture", "even_mixture", "previous", "pca_ot", NOISE_FLOOR)
+_BANDS = {"interval_coverage": "coverage", "interval_width": "width"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class HoldoutSummary:
     ----------
     table
         A row per group and method, best first: the ``mean`` over left-out times and seeds, its ``sd`` over seeds, and
-        ``vs_mixture``, its ratio to the mixture's.
+        ``vs_mixture``, its ratio to the mixture's. A model also has the mean ``coverage`` and ``width`` of its 90%
+        intervals. A left-out last time point is a group of its own.
     verdict
         A few plain sentences.
     """
@@ -56,8 +60,11 @@ def summarize_holdout(results: pd.DataFrame) -> HoldoutSummary:
         table = pd.DataFrame({"mean": by_seed.mean(), "sd": by_seed.std()}).sort_values("mean")
         mixture = table["mean"].get("mixture", np.nan)
         tables[group] = table.assign(vs_mixture=table["mean"] / mixture if mixture > 0 else np.nan)
+        bands = results[results["group"] == group].pivot_table("value", "method", "metric")
+        tables[group] = tables[group].join(bands.reindex(columns=list(_BANDS)).rename(columns=_BANDS))
         floor = float(folds[NOISE_FLOOR].abs().mean()) if NOISE_FLOOR in folds else 0.0
-        sentences.append(("" if group == "all" else f"{group}: ") + _verdict(by_seed, floor))
+        verdict = _verdict(by_seed, floor, tables[group]["coverage"], is_last=str(group).endswith(LAST))
+        sentences.append(("" if group == "all" else f"{group}: ") + verdict)
     if not tables:
         raise ValueError("No fold was finished by every method, so there is nothing to summarise.")
     if energy["seed"].nunique() == 1:
@@ -70,23 +77,26 @@ def _beats(by_seed: pd.DataFrame, a: str, b: str) -> bool:
     return bool(gain.mean() > max(MARGIN * abs(by_seed[b].mean()), 2 * np.nan_to_num(gain.sem())))
 
 
-def _verdict(by_seed: pd.DataFrame, floor: float) -> str:
+def _verdict(by_seed: pd.DataFrame, floor: float, coverage: pd.Series, is_last: bool) -> str:
     means = by_seed.mean().drop(NOISE_FLOOR, errors="ignore")
     models = means.drop(list(_REFERENCES), errors="ignore")
     if models.empty:
         return "No model was run."
     main, said = "flat" if "flat" in models else models.idxmin(), []
-    if "mixture" not in means:
-        said.append("Add the method 'mixture' to learn whether the model predicts anything.")
-    elif _beats(by_seed, main, "mixture") and means["mixture"] > floor:
-        said.append(
-            f"{main!r} beats the mixture of the neighbouring time points, "
-            f"at {max(means[main], 0) / means['mixture']:.2f} of its energy distance."
-        )
+    base, words = ("mixture", "the mixture of the neighbouring time points")
+    if is_last:
+        base, words = "previous", "assuming that nothing changes"
+    if base not in means:
+        said.append(f"Add the method {base!r} to learn whether the model predicts anything.")
+    elif _beats(by_seed, main, base) and means[base] > floor:
+        said.append(f"{main!r} beats {words}, at {max(means[main], 0) / means[base]:.2f} of its energy distance.")
     else:
-        said.append(f"{main!r} is no better than the mixture of the neighbouring time points.")
-        if means["mixture"] <= floor:
-            said.append("The mixture is within sampling noise of the real cells, so this data can't rank methods.")
+        said.append(f"{main!r} is no better than {words}.")
+        if means[base] <= floor:
+            which = "That" if is_last else "The mixture"
+            said.append(f"{which} is within sampling noise of the real cells, so this data can't rank methods.")
+    if np.isfinite(coverage[main]):
+        said.append(f"Its {LEVEL:.0%} intervals held {coverage[main]:.0%} of the genes' left-out means.")
     if {"flat", "nbvae"} <= set(means.index):
         helped = _beats(by_seed, "flat", "nbvae")
         said.append(f"Against the plain NB-VAE, flattening {'helped' if helped else 'did not help'} here.")

@@ -1,11 +1,12 @@
 """An experiment's time axis, cells, arms, groups and samples: read, checked and matched to data in one place."""
 
 from flatscvi.experiment._axis import TimeAxis
-from flatscvi.experiment._batches import named_batches, registered_batches
+from flatscvi.experiment._batches import named_batches, strays
 from flatscvi.experiment._cells import Cells, Keys
 from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._match import Join, check_embedding, clusters, in_held_order, locate, read_points, select
+from flatscvi.experiment._origin import correction_of, note_embedding
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
@@ -21,11 +22,13 @@ __all__ = [
     "TimeAxis",
     "check_embedding",
     "clusters",
+    "correction_of",
     "in_held_order",
     "locate",
     "named_batches",
+    "note_embedding",
     "read_points",
-    "registered_batches",
     "select",
+    "strays",
     "typical_gap",
 ]

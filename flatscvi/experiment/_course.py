@@ -58,13 +58,18 @@ class Course:
         """Return whether a time is within the observed range."""
         return bool(self.times[0] <= time <= self.times[-1])
 
-    def check(self, time: float) -> float:
-        """Return a time, if it is within the observed range."""
-        if not self.covers(time):
+    @property
+    def horizon(self) -> float:
+        """The latest time that can be predicted: one typical gap beyond the last time point."""
+        return float(self.times[-1] + self.window)
+
+    def check(self, time: float, extrapolate: bool = False) -> float:
+        """Return a time, if it is within the observed range or, to ``extrapolate``, up to the horizon."""
+        if not self.times[0] <= time <= (self.horizon + 1e-6 * self.window if extrapolate else self.times[-1]):
             arm = "" if self.condition is None else f" of arm {self.condition!r}"
             raise ValueError(
-                f"Time {time:g} is outside the observed range{arm}, {self.times[0]:g} to {self.times[-1]:g}. "
-                "The flow interpolates between time points; it cannot extrapolate."
+                f"Time {time:g} is outside the observed range{arm}, {self.times[0]:g} to {self.times[-1]:g}. With "
+                f"`extrapolate=True`, a prediction goes on for one typical gap, to {self.horizon:g}, and no further."
             )
         return time
 

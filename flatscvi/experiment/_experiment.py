@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from flatscvi._checks import obs_column, one_of, some
 from flatscvi.experiment._axis import TimeAxis
-from flatscvi.experiment._batches import unconfounded
+from flatscvi.experiment._batches import time_was_kept, unconfounded
 from flatscvi.experiment._cells import Cells, Keys
 from flatscvi.experiment._course import Course, Segment
 
@@ -75,10 +75,16 @@ class Experiment:
         return type(self)(self.keys, self.axis, self.cells.subset(rows))
 
     def check_batches(self, batches: Mapping[str, Any], without: float | None = None) -> None:
-        """Refuse batches (labels per cell) whose correction would erase time, once ``without`` is left out."""
+        """Refuse batches (labels per cell) that cannot be told from time, once ``without`` is left out."""
         kept = self.cells.time != without
         for name, labels in batches.items():
             unconfounded(np.asarray(labels)[kept], self.cells.time[kept], name)
+
+    def check_correction(self, batches: Mapping[str, Any], knew_time: bool) -> None:
+        """Refuse an embedding that has lost time to the batches that it was corrected for."""
+        self.check_batches(batches)
+        for name, labels in {} if knew_time else batches.items():
+            time_was_kept(self.x, labels, self.cells.time, name)
 
     def check_groups(self, min_cells: int) -> None:
         """Warn if most cells are in groups that the next time point lacks, so that the groups hardly matter."""

@@ -10,8 +10,9 @@ from anndata import AnnData
 from scipy import sparse
 
 from flatscvi._checks import obs_column, one_of, points, positions, some
-from flatscvi._counts import CHUNK_ENTRIES, check_counts, count_matrix, normalised, read_rows
+from flatscvi._counts import CHUNK_ENTRIES, check_counts, count_matrix, normalised, read_rows, row_sums
 from flatscvi.experiment._cells import read_labels, read_latent
+from flatscvi.experiment._course import Course
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._protocols import Decoder
 
@@ -174,6 +175,15 @@ class Join:
         """Return the flow's cells as positions in the VAE's data, if they are all there."""
         return self._rows[cells] if self._in_vae and (self._rows[cells] >= 0).all() else None
 
+    def residual(self, course: Course, time: float) -> np.ndarray | None:
+        """Return what the VAE misses of the time points on either side, weighted by nearness, if it knows."""
+        known, total = self.vae.time_residuals, np.zeros(len(self.genes), np.float32)
+        for point, weights in zip(course.times, np.eye(len(course.times)), strict=True):
+            labels = [label for label, t in self.experiment.axis.points.items() if t == point and label in known]
+            if labels and (nearness := np.interp(time, course.times, weights)):
+                total += nearness * np.mean([known[label] for label in labels], axis=0)
+        return total if known else None
+
     def counts(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         """Yield the counts of the flow's cells in chunks, each with its place in ``cells``."""
         if self._matrix is None or (self._rows[cells] < 0).any():
@@ -182,9 +192,14 @@ class Join:
         for start in range(0, len(cells), step):
             yield slice(start, start + step), read_rows(self._matrix, self._rows[cells[start : start + step]])
 
-    def mean_counts(self, cells: np.ndarray, weights: np.ndarray, genes: np.ndarray) -> np.ndarray:
-        """Return the weighted mean of cells' observed counts, each scaled to the reference library size."""
-        total = np.zeros(len(self.genes))
+    def moments(self, cells: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weighted mean of cells' counts, each scaled to the reference library size, and its variance."""
+        size, weights = self.vae.reference_library_size, weights / weights.sum()
+        cells, weights = cells[weights > 0], weights[weights > 0]
+        (mean, first, second), one_count = np.zeros((3, len(self.genes))), 0.0
         for part, block in self.counts(cells):
-            total += weights[part] @ normalised(block, self.vae.reference_library_size)
-        return total[genes] / weights.sum()
+            scaled, squares = normalised(block, size), weights[part] ** 2
+            mean, first = mean + weights[part] @ scaled, first + squares @ scaled
+            second, one_count = second + squares @ scaled.power(2), one_count + squares @ (size / row_sums(block))
+        scatter = second - 2 * mean * first + mean**2 * (weights @ weights)
+        return mean, np.maximum(scatter, one_count * (mean + one_count))  # a few cells may agree by chance

@@ -20,6 +20,9 @@ class Dynamics(Protocol):
     ) -> np.ndarray:
         """Return where points at time ``start`` are at time ``end``."""
 
+    def carry(self, z: np.ndarray, course: Course, start: float, end: float, pace: np.ndarray) -> np.ndarray:
+        """Return where observed cells are at any time up to the horizon, each at its own pace, from 0 to 1."""
+
     def velocity(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
         """Return the displacement over the window around ``time``, per unit of time."""
 
@@ -47,6 +50,18 @@ class Decoder(Protocol):
     def reference_library_size(self) -> float:
         """The total count at which expression is reported."""
 
+    @property
+    def is_corrected(self) -> bool:
+        """Whether decoding depends on a batch or covariates."""
+
+    @property
+    def batches(self) -> list:
+        """The batches that it can decode in."""
+
+    @property
+    def time_residuals(self) -> dict[Any, np.ndarray]:
+        """What it misses of each time point, by label, as a log ratio for each gene. It may be empty."""
+
     def get_var_names(self) -> np.ndarray:
         """Return the genes, in order."""
 
@@ -69,6 +84,7 @@ class Decoder(Protocol):
         seed: int | np.random.Generator | None = 0,
         covariates_of: Any = None,
         posterior_spread: bool = False,
+        log_fold_change: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the mean or sampled counts of latent points."""
 

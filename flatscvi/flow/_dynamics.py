@@ -1,17 +1,19 @@
 """Moving and growing cells with a trained flow, in the user's latent space and unit of time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
 from flatscvi._checks import non_negative
 from flatscvi._settings import Settings
 from flatscvi.experiment import Course, Experiment, Segment
 from flatscvi.flow._module import FlowModule
+from flatscvi.flow._pace import own_fractions, pace_variance
 from flatscvi.transport import integrate, integrate_stochastic
 
 MAX_DIFFUSION = 100.0
@@ -32,6 +34,7 @@ class NetworkDynamics:
     module: FlowModule
     experiment: Experiment
     settings: Settings
+    _paces: dict[Any, float] = field(default_factory=dict)
 
     @property
     def grows(self) -> bool:
@@ -52,6 +55,45 @@ class NetworkDynamics:
         for segment, entry, leave in course.walk(start, end):
             x = self._cross(x, segment, float(entry), float(leave), diffusion, generator)
         return z + (x - x0).cpu().numpy() * self.experiment.scale
+
+    def carry(self, z: np.ndarray, course: Course, start: float, end: float, pace: np.ndarray) -> np.ndarray:
+        """Return where observed cells are at time ``end``, which may be beyond the last time point.
+
+        Each goes at its own ``pace``, from 0 for the slowest to 1.
+        """
+        if end > (last := float(course.times[-1])):
+            return self._beyond(self.move(z, course, start, last), course, (end - last) / course.window, pace)
+        if end in course.times or not (variance := self._pace_variance(course)):
+            return self.move(z, course, start, end)
+        segment = course.segment_at(end)
+        z = self.move(z, course, start, segment.end if start > end else segment.start)
+        x, entry = self._state(z), float(start > end)
+        to_go = own_fractions((end - segment.start) / segment.gap, variance, pace) - entry
+
+        def velocity(share: Tensor, state: Tensor) -> Tensor:  # each cell's way to go is its last coordinate
+            way = state[:, -1:]
+            slope = self.module.velocity(state[:, None, :-1], segment.number, entry + share * way[:, 0])[:, 0]
+            return torch.cat([way * slope, 0 * way], dim=1)
+
+        with torch.no_grad():
+            moved = integrate(velocity, torch.column_stack([x, x.new_tensor(to_go)]), 0, 1, self.settings.tolerance)
+        return z + (moved[:, :-1] - x).cpu().numpy() * self.experiment.scale
+
+    def _beyond(self, z: np.ndarray, course: Course, share: float, pace: np.ndarray) -> np.ndarray:
+        """Let the last time point's cells go on as they came, and slow down, for a ``share`` of the typical gap.
+
+        Nothing holds the far end, so they stray twice as far from the clock as within an interval, and sideways too.
+        """
+        last = float(course.times[-1])
+        step = z - self.move(z, course, last, max(last - course.window, course.times[0]))
+        aside = np.sqrt(np.mean(step**2)) * np.random.default_rng(0).normal(size=z.shape)
+        stray = np.sqrt(2 * share * self._pace_variance(course)) * (ndtri(pace)[:, None] * step + aside)
+        return z + share * (1 - (1 - self.settings.damping) * share) * step + stray
+
+    def _pace_variance(self, course: Course) -> float:
+        if course.condition not in self._paces:
+            self._paces[course.condition] = pace_variance(self.experiment, course, self.settings.widest_pace)
+        return self._paces[course.condition]
 
     def _cross(
         self, x: Tensor, segment: Segment, entry: float, leave: float, diffusion: float, generator: torch.Generator

@@ -13,7 +13,7 @@ from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
 from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, points, whole
-from flatscvi._labels import plain
+from flatscvi._labels import plain_map
 from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, as_not_minified, quietly
 from flatscvi._settings import Settings
 from flatscvi.coupling import Coupling, IslandTransport
@@ -24,8 +24,8 @@ from flatscvi.experiment import (
     Experiment,
     Keys,
     check_embedding,
+    correction_of,
     read_points,
-    registered_batches,
     select,
 )
 from flatscvi.flow._dynamics import NetworkDynamics, check_diffusion
@@ -162,7 +162,8 @@ class LatentFlowModel(Model):
         growth_key
             ``obs`` column of prior log growth per unit of time, as :func:`flatscvi.pp.growth_prior` writes.
         allow_confounded_batches
-            Accept data whose embedding was corrected for batches that each belong to one time point.
+            Accept an embedding that was corrected for batches that each belong to one time point, or that has lost
+            development to its batch correction.
         **kwargs
             Passed by ``load``.
 
@@ -170,7 +171,7 @@ class LatentFlowModel(Model):
         -----
         It writes only scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``.
         """
-        time_map = None if time_map is None else {plain(label): plain(time) for label, time in time_map.items()}
+        time_map = plain_map(time_map)
         couple_within = (
             couple_within if couple_within is None or isinstance(couple_within, str) else list(couple_within)
         )
@@ -181,7 +182,7 @@ class LatentFlowModel(Model):
         else:
             experiment = Experiment.read(adata, Keys.among(setup_method_args["setup_args"]))
             if not allow_confounded_batches:
-                experiment.check_batches(registered_batches(adata))
+                experiment.check_correction(*correction_of(adata, experiment.cells.z))
             experiment.check_groups(Settings.min_group_cells)
             axis = experiment.axis
             logger.info(axis.describe())
@@ -450,11 +451,13 @@ class LatentFlowModel(Model):
         seed: int | np.random.Generator | None = 0,
         return_sources: bool = False,
         relatives_of: Any = None,
+        extrapolate: bool = False,
     ) -> Any:
         """Return the latent population at any time.
 
         Observed cells are pushed forward from the time point before and backward from the one after, in shares
-        weighted by nearness, and drawn in proportion to their growth on the way.
+        weighted by nearness, and drawn in proportion to their growth on the way. Each keeps its own pace, as
+        far as the observed time points show that cells stray from the clock.
 
         Parameters
         ----------
@@ -472,6 +475,8 @@ class LatentFlowModel(Model):
             Also return the position, among the training cells, of the cell that each comes from.
         relatives_of
             Push these training cells only (names, positions or a mask): their descendants or ancestors at ``time``.
+        extrapolate
+            Allow a time up to one typical gap after the last time point. Cells go on as they came, and slow down.
 
         Returns
         -------
@@ -486,7 +491,7 @@ class LatentFlowModel(Model):
         if n_cells is not None:
             fits_in_memory((whole("n_cells", n_cells), cells.z.shape[1]), 32, "Ask for fewer cells at a time.")
         start = None if start_time is None else self._axis.resolve(start_time)
-        time, everyone = course.check(self._axis.resolve(time)), np.arange(len(cells.z))
+        time, everyone = course.check(self._axis.resolve(time), extrapolate), np.arange(len(cells.z))
         chosen = np.isin(
             everyone, everyone if relatives_of is None else select(self._experiment, self.adata, relatives_of)
         )

@@ -17,6 +17,8 @@ def source_shares(course: Course, time: float, start: float | None, chosen: np.n
         return {start: 1.0}
     if chosen is not None:
         return {t: float(chosen[rows].sum()) for t, rows in zip(course.times, course.populations, strict=True)}
+    if time > course.times[-1]:
+        return {course.times[-1]: 1.0}
     segment = course.segment_at(time)
     s = (time - segment.start) / segment.gap
     return {segment.start: 1 - s, segment.end: s}
@@ -58,7 +60,6 @@ def _draw(
     z, log_weights = dynamics.experiment.cells.z, np.zeros(len(rows))
     if dynamics.grows:
         rows = rng.permutation(rows)[: max(4 * n, dynamics.settings.min_pool)]
-        log_weights = dynamics.log_growth_along(z[rows], course, start, start, end)
+        log_weights = dynamics.log_growth_along(z[rows], course, start, start, min(end, course.times[-1]))
     chosen = rows[systematic_sample(np.exp(log_weights - log_weights.max()), n, rng)]
-    distinct, copies = np.unique(chosen, return_inverse=True)
-    return dynamics.move(z[distinct], course, start, end)[copies], chosen
+    return dynamics.carry(z[chosen], course, start, end, (np.arange(n) + 0.5) / n), chosen

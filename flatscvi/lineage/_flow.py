@@ -44,6 +44,7 @@ class Flow(Protocol):
         seed: Any = 0,
         return_sources: bool = False,
         relatives_of: Any = None,
+        extrapolate: bool = False,
     ) -> Any:
         """Return the latent population at any time."""
 

@@ -8,8 +8,10 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from flatscvi._checks import some
 from flatscvi.evaluation import summarize_holdout
 from flatscvi.pl._style import PALETTE, category_colours, panel, panels, side_legend, text
+from flatscvi.prediction import Band
 
 MAX_PANELS = 24
 _CURVES = {
@@ -57,13 +59,15 @@ def _few(names: Any, what: str) -> list:
 
 
 def gene_trends(
-    trends: pd.DataFrame | Mapping[Any, pd.DataFrame],
+    trends: pd.DataFrame | Band | Mapping[Any, pd.DataFrame | Band],
     observed: pd.DataFrame | Mapping[Any, pd.DataFrame] | None = None,
     adata: AnnData | None = None,
     color: str | None = None,
     ax: Any = None,
 ) -> list[Axes]:
     """Plot expression over time, a panel per gene: the model's trends as lines, and the observed means as dots.
+
+    Trends that were asked for with a ``level`` are drawn with their bands.
 
     Parameters
     ----------
@@ -92,11 +96,17 @@ def gene_trends(
     >>> [ax.get_title() for ax in axes]
     ['gene_0', 'gene_1']
     """
-    lines, dots = ({"": t} if isinstance(t, pd.DataFrame) else t or {} for t in (trends, observed))
+    named: Mapping = trends if isinstance(trends, Mapping) else {"": trends}
+    dots = {next(iter(named)): observed} if isinstance(observed, pd.DataFrame) else observed or {}
+    if isinstance(observed, pd.DataFrame) and len(named) > 1:
+        raise ValueError(f"Give `observed` as a dictionary too, with the names of `trends`: {some(named)}.")
+    lines = {name: trend.mean if isinstance(trend, Band) else trend for name, trend in named.items()}
     genes, colours = _few(next(iter(lines.values())), "genes"), category_colours(lines, adata, color)
     for axes, gene in zip(grid := panels(ax, len(genes), (3.2, 2.5)), genes, strict=True):
         for name, table in lines.items():
             axes.plot(table[gene], color=colours[name])
+            if isinstance(band := named[name], Band):
+                axes.fill_between(table.index, band.low[gene], band.high[gene], color=colours[name], alpha=0.2, lw=0)
             if name in dots:
                 axes.plot(dots[name][gene], "o", color=colours[name], markersize=4)
         axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, 1.08 * axes.dataLim.ymax or 1))

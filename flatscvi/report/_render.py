@@ -101,7 +101,9 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
         "drivers": _image(pl.drivers(drivers)),
     }
     if shown:
-        trends = {fate: tl.gene_trends(flow, vae, genes, fate=fate, times=25, n_cells=200, **asked) for fate in shown}
+        level = 0.9 if len(flow.experiment.course(arm).times) > 2 else None
+        options: dict[str, Any] = {"times": 25, "n_cells": 200, "level": level}
+        trends = {fate: tl.gene_trends(flow, vae, genes, fate=fate, **options, **asked) for fate in shown}
         observed = {fate: tl.observed_trends(flow, vae, genes, fate=fate, **asked) for fate in shown}
         images["trends"] = _image(pl.gene_trends(trends, observed, light, key))
     if findings.comparison is not None:

@@ -1,17 +1,20 @@
 """Questions put to trained models."""
 
 from flatscvi.evaluation import HoldoutSummary, holdout, summarize_holdout
+from flatscvi.prediction import Band
 from flatscvi.tl._arms import compare_fates, compare_trends
 from flatscvi.tl._cellrank import cellrank_kernel
 from flatscvi.tl._drivers import driver_genes
 from flatscvi.tl._fates import cluster_flows, fate_probabilities, transition_table
-from flatscvi.tl._genes import gene_trends, gene_velocity, observed_trends
+from flatscvi.tl._genes import gene_velocity
 from flatscvi.tl._perturb import perturb
 from flatscvi.tl._predict import predict, transfer_labels
 from flatscvi.tl._relatives import ancestors, descendants
 from flatscvi.tl._spread import Spread
+from flatscvi.tl._trends import gene_trends, observed_trends, predict_expression
 
 __all__ = [
+    "Band",
     "HoldoutSummary",
     "Spread",
     "ancestors",
@@ -28,6 +31,7 @@ __all__ = [
     "observed_trends",
     "perturb",
     "predict",
+    "predict_expression",
     "summarize_holdout",
     "transfer_labels",
     "transition_table",

@@ -178,7 +178,7 @@ def compare_trends(
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = chances(rows, k)[:, column] if is_lineage else np.ones(len(rows))
-        return join.mean_counts(rows, weights, genes) if weights.any() else None
+        return join.moments(rows, weights)[0][genes] if weights.any() else None
 
     features = join.genes[genes].rename("gene")
     return _compare(flow, reference, summarise, features=features, level=level, end_time=end_time)

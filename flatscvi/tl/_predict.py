@@ -1,6 +1,5 @@
 """Cells for times that were never sequenced."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from flatscvi import _keys
 from flatscvi._checks import as_list, fits_in_memory, obs_column, points, whole
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
+from flatscvi.prediction import PredictedCells
 from flatscvi.tl._models import clusters, joined
 
 
@@ -28,14 +28,18 @@ def predict(
     group: Any = None,
     relatives_of: Any = None,
     seed: int | None = 0,
+    *,
+    extrapolate: bool = False,
 ) -> AnnData:
-    """Predict the cells, with counts, at any time within the observed range.
+    """Predict the cells, with counts, at any time within the observed range, or shortly after it.
+
+    A VAE that was given the ``time_key`` adds back what its decoder misses of the time points on either side.
 
     Parameters
     ----------
     flow, vae
         The trained flow, and the model that gave its embedding.
-    time, n_cells, condition, start_time, group, relatives_of
+    time, n_cells, condition, start_time, group, relatives_of, extrapolate
         Which population, as in :meth:`flatscvi.LatentFlowModel.sample`.
     transform_batch, library_size
         How it is sequenced, as in :meth:`flatscvi.FlatSCVI.decode`.
@@ -58,22 +62,13 @@ def predict(
         fits_in_memory(
             (whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds."
         )
-    z, sources = flow.sample(
-        time,
-        n_cells=n_cells,
-        condition=condition,
-        group=group,
-        start_time=start_time,
-        seed=rng,
-        return_sources=True,
-        relatives_of=relatives_of,
-    )
-    z, cells = z.astype(np.float32), join.cells
-    decode = partial(vae.decode, z, library_size=library_size, transform_batch=transform_batch)
-    counts = sparse.csr_matrix(decode(sample_counts=True, seed=rng, posterior_spread=True))
+    population = {"n_cells": n_cells, "group": group, "start_time": start_time, "relatives_of": relatives_of}
+    predicted = PredictedCells(flow, join, time, condition, **population, extrapolate=extrapolate, seed=rng)
+    z, sources, cells = predicted.z, predicted.sources, join.cells
+    counts = sparse.csr_matrix(predicted.counts(library_size, rng, transform_batch))
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
-    obs[_keys.PREDICTED_TIME] = moment = flow.experiment.axis.resolve(time)
+    obs[_keys.PREDICTED_TIME] = moment = predicted.time
     obs[flow.experiment.keys.time_key] = flow.experiment.axis.label(moment)
     arm = flow.experiment.course(condition).condition
     if (key := flow.experiment.keys.condition_key) is not None:
@@ -85,7 +80,7 @@ def predict(
         counts,
         obs=obs,
         var=pd.DataFrame(index=join.genes),
-        layers={_keys.MEAN: decode()},
+        layers={_keys.MEAN: predicted.means(library_size=library_size, transform_batch=transform_batch)},
         obsm={flow.experiment.keys.latent_key: z},
     )
 

@@ -1,21 +1,25 @@
 """The base of the models that encode counts and decode latent points."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from math import ceil
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from anndata import AnnData
 from scvi import REGISTRY_KEYS
 from scvi.data import fields
 from torch import Tensor
 
-from flatscvi._checks import fits_in_memory, obs_column, one_of, points, positions, some, whole
-from flatscvi._counts import by_rows, chunks, digest
+from flatscvi._checks import as_list, fits_in_memory, obs_column, one_of, points, positions, some, whole
+from flatscvi._counts import by_rows, chunks, digest, read_rows
+from flatscvi._labels import plain_map
 from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
+from flatscvi.experiment import TimeAxis
+from flatscvi.training import _residuals
 from flatscvi.training._cluster import Hardware
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
@@ -23,7 +27,7 @@ from flatscvi.training._plan import CellPlan, fixed_seed
 
 MAX_VALIDATION_CELLS = 4096
 MIN_CELLS = 10
-BATCH = REGISTRY_KEYS.BATCH_KEY
+BATCH, COUNTS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.X_KEY
 CHUNK_VALUES = 2**21  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
 
 Covariates = dict[str, Tensor]
@@ -47,6 +51,10 @@ class CountModel(Model):
 
     _default_batch_size = 128
 
+    def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
+        super().__init__(adata, registry)
+        self.residuals_: dict[Any, np.ndarray] = {}
+
     @classmethod
     def setup_anndata(
         cls,
@@ -57,6 +65,8 @@ class CountModel(Model):
         categorical_covariate_keys: list[str] | None = None,
         continuous_covariate_keys: list[str] | None = None,
         size_factor_key: None = None,
+        time_key: str | None = None,
+        time_map: Mapping[Any, float] | None = None,
         **kwargs: Any,
     ) -> None:
         """Register the data, after checking in one full pass that it holds raw counts.
@@ -75,6 +85,10 @@ class CountModel(Model):
             ``obs`` columns of further nuisance factors.
         size_factor_key
             Refused: the metric is derived for a softmax decoder, and scvi-tools uses another with size factors.
+        time_key, time_map
+            The collection times, as in :meth:`flatscvi.LatentFlowModel.setup_anndata`. Give them for any time course:
+            batch correction then leaves development alone, and predictions keep what is particular to each time point.
+            Only training reads them, so new cells need none.
         **kwargs
             Passed by ``load``.
 
@@ -83,8 +97,11 @@ class CountModel(Model):
         As in scvi-tools, it writes the codes ``obs["_scvi_batch"]`` and ``obs["_scvi_labels"]``, those of any
         covariates in ``obsm``, and its identifiers in ``uns``.
         """
+        time_map = plain_map(time_map)
         setup_method_args = cls._get_setup_method_args(**locals())
         cls._check_set_up(kwargs)
+        if time_key is not None and "source_registry" not in kwargs:
+            TimeAxis.from_column(obs_column(adata, time_key), time_map)
         if size_factor_key is not None:
             raise ValueError("`size_factor_key` is not supported: the metric needs each cell's total as its size.")
         for key in filter(None, [batch_key, *(categorical_covariate_keys or [])]):
@@ -107,7 +124,7 @@ class CountModel(Model):
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the names of the genes that the model was set up with, in order."""
-        return self.get_state_registry(REGISTRY_KEYS.X_KEY).column_names
+        return self.get_state_registry(COUNTS).column_names
 
     def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
         adata = self._require_data(adata)
@@ -118,7 +135,39 @@ class CountModel(Model):
 
     def _data_identity(self) -> Any:
         covariates = {key: values.numpy() for key, values in read_covariates(self.adata_manager).items()}
-        return digest(self.adata_manager.get_from_registry(REGISTRY_KEYS.X_KEY)), covariates, self.validation_indices_
+        times = self._times()[1] if self._learns_times else None
+        return digest(self.adata_manager.get_from_registry(COUNTS)), covariates, times, self.validation_indices_
+
+    @property
+    def _knows_time(self) -> bool:
+        return self.registry_["setup_args"].get("time_key") is not None
+
+    @property
+    def _learns_times(self) -> bool:
+        return self._knows_time
+
+    def _times(self) -> tuple[TimeAxis, np.ndarray]:
+        column = obs_column(self._require_data(), self.get_setup_arg("time_key"))
+        axis = TimeAxis.from_column(column, self.get_setup_arg("time_map"))
+        return axis, axis.times_of(column)
+
+    def _after_training(self) -> None:
+        if not self._learns_times:
+            return
+        (axis, times), rng = self._times(), np.random.default_rng(0)
+        matrix, found = by_rows(self.adata_manager.get_from_registry(COUNTS)), {}
+        seen = rng.permutation(np.concatenate([self.train_indices_, self.validation_indices_]))
+        n_cells = int(np.clip(_residuals.ALL_CELLS / len(axis.points), _residuals.MIN_CELLS, _residuals.MAX_CELLS))
+        for time, places in pd.Series(seen).groupby(times[seen]).indices.items():
+            counts = read_rows(matrix, rows := np.sort(seen[places[:n_cells]]))
+            decoded = self.decode(self.encode(counts, rows), 1.0, seed=rng, covariates_of=rows, posterior_spread=True)
+            found[time] = _residuals.log_residual(counts, decoded)
+        self.residuals_ = {label: found[time] for label, time in axis.points.items() if time in found}
+
+    @property
+    def time_residuals(self) -> dict[Any, np.ndarray]:
+        """Each time label → the log ratio, by gene, of its observed mean to the decoded one. It needs ``time_key``."""
+        return self.residuals_
 
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
@@ -189,6 +238,8 @@ class CountModel(Model):
         train, validation, test = (
             _split(adata.n_obs, train_size, validation_size) if given is None else _given(given, adata)
         )
+        if self._learns_times:
+            self._times()  # a missing column must not show only after training
         self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test
         max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)
 
@@ -215,6 +266,17 @@ class CountModel(Model):
     def n_latent(self) -> int:
         """The dimension of the latent space."""
         return self.module.n_latent
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether the model corrects for batches or covariates."""
+        keys = ("categorical_covariate_keys", "continuous_covariate_keys")
+        return len(self.batches) > 1 or any(map(self.get_setup_arg, keys))
+
+    @property
+    def batches(self) -> list:
+        """The batches that the model knows."""
+        return self.get_state_registry(BATCH).categorical_mapping.tolist()
 
     @property
     def encodes_covariates(self) -> bool:
@@ -258,9 +320,11 @@ class CountModel(Model):
             if len(covariates[BATCH]) != n_cells:
                 raise ValueError(f"`covariates_of` selects {len(covariates[BATCH])} cells for {n_cells} points.")
         if transform_batch is not None:
-            batches = self.get_state_registry(BATCH).categorical_mapping.tolist()
-            one_of("transform_batch", transform_batch, batches)
-            covariates[BATCH] = torch.full_like(covariates[BATCH], batches.index(transform_batch))
+            batches, asked = self.batches, as_list(transform_batch)
+            for batch in dict.fromkeys(asked) or [asked]:
+                one_of("transform_batch", batch, batches)
+            codes = np.resize(pd.Index(batches).get_indexer(asked), (n_cells, 1))
+            covariates[BATCH] = torch.from_numpy(codes).to(covariates[BATCH])
         return covariates
 
     def _in_chunks(
@@ -283,6 +347,7 @@ class CountModel(Model):
         seed: int | np.random.Generator | None = 0,
         covariates_of: Any = None,
         posterior_spread: bool = False,
+        log_fold_change: np.ndarray | None = None,
     ) -> np.ndarray:
         """Decode latent points into expression.
 
@@ -293,7 +358,7 @@ class CountModel(Model):
         library_size
             Total count, one for all cells or one each. By default :attr:`reference_library_size`.
         transform_batch
-            The batch to decode in. By default the largest.
+            The batch to decode in, by default the largest. A list of batches is dealt out to the points in turn.
         sample_counts
             Draw counts from the likelihood instead of returning its means.
         seed
@@ -303,6 +368,8 @@ class CountModel(Model):
         posterior_spread
             Treat the points as posterior means, and draw each cell's state around its point with the training cells'
             mean posterior variance. Means alone vary less than the cells that they stand for.
+        log_fold_change
+            Change each gene's mean by this, such as one of :attr:`time_residuals`. Totals stay as they are.
 
         Returns
         -------
@@ -326,7 +393,11 @@ class CountModel(Model):
         fits_in_memory(shape, 8 if precise else 4, "Decode fewer cells at a time.")
         result = np.empty(shape, np.float64 if precise else np.float32)
         for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float64 if precise else torch.float32):
-            mean = module.proportions(chunk, context).cpu().numpy() * sizes[rows, None]
+            mean = module.proportions(chunk, context).cpu().numpy()
+            if log_fold_change is not None:
+                mean *= np.exp(log_fold_change)
+                mean /= mean.sum(axis=1, keepdims=True)
+            mean = mean * sizes[rows, None]
             result[rows] = module.likelihood(context).sample(mean, rng) if sample_counts else mean
         return result
 

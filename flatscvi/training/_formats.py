@@ -6,7 +6,7 @@ from typing import Any
 
 from flatscvi._scvi import saved_attributes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Format 1 saved no settings. Those that its releases had keep their values, and the rest are format 2's first, since
 # fates come from the saved cells. They must never change.
@@ -57,7 +57,14 @@ def _add_settings(model: Any) -> None:
         model.settings_ = dict(_FORMAT_1_SETTINGS)
 
 
-_MIGRATIONS = {1: _add_settings}
+def _keep_counts_and_pace(model: Any) -> None:
+    if hasattr(model, "scales_counts_"):  # these encoders were trained on counts at their own depth
+        model.scales_counts_ = False
+    if hasattr(model, "settings_"):  # all cells kept one pace, and these are format 3's first for going beyond the end
+        model.settings_ |= {"widest_pace": 0.0, "damping": 0.5}
+
+
+_MIGRATIONS = {1: _add_settings, 2: _keep_counts_and_pace}
 
 
 def check_format(folder: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> None:

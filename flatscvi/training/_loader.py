@@ -1,18 +1,20 @@
 """Mini-batches for training: read from disk in runs, and kept on the device or sent to it many at a time."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 from math import ceil
+from operator import add
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager
 from torch import Tensor
 
-from flatscvi._counts import by_rows, read_rows, row_sums
+from flatscvi._counts import by_rows, chunks, read_rows, row_sums
 from flatscvi.likelihoods import SparseBatch
 
 BUFFER_VALUES = 2**24  # non-zero counts on the device at once: 128 MiB with their genes
@@ -57,6 +59,17 @@ class CellLoader:
         self._buffer_cells = max(batch_size, BUFFER_VALUES * probe.shape[0] // max(1, probe.nnz))
         self._whole = read_rows(self._matrix, self.cells) if len(cells) <= self._buffer_cells else None
         self._resident: Tensor | None = None
+
+    def annotate(self, key: str, values: np.ndarray) -> None:
+        """Serve another covariate, given for every cell of the data."""
+        self._covariates[key] = torch.tensor(values)
+
+    def sums(self, group: np.ndarray) -> np.ndarray:
+        """Return groups × genes: the total counts, given each served cell's group."""
+        members = sparse.csc_matrix(
+            (np.ones(len(group)), (group, self.cells)), (group.max() + 1, self._matrix.shape[0])
+        )
+        return reduce(add, ((members[:, rows] @ block).toarray() for rows, block in chunks(self._matrix)))
 
     def n_batches(self, world_size: int = 1) -> int:
         """Return the number of mini-batches in one process's pass."""

@@ -1,5 +1,8 @@
 """A smooth decoder that also gives its Jacobian."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from scvi.nn import FCLayers
 from torch import Tensor, nn
@@ -12,7 +15,15 @@ class Decoder(nn.Module):
     """
 
     def __init__(
-        self, n_input: int, n_genes: int, n_cat_list: list[int], n_layers: int, n_hidden: int, inject_covariates: bool
+        self,
+        n_input: int,
+        n_genes: int,
+        n_cat_list: list[int],
+        *,
+        n_layers: int,
+        n_hidden: int,
+        inject_covariates: bool,
+        has_offsets: bool,
     ) -> None:
         super().__init__()
         self.px_decoder = FCLayers(
@@ -27,31 +38,68 @@ class Decoder(nn.Module):
             activation_fn=nn.ELU,
         )
         self.output = nn.Linear(n_hidden, n_genes)
+        # Each category's fixed effect on each gene, by its place among the categorical covariates.
+        places = [place for place, n in enumerate(n_cat_list) if has_offsets and n > 1]
+        self.offsets = nn.ModuleDict(
+            {str(place): nn.Embedding.from_pretrained(torch.zeros(n_cat_list[place], n_genes)) for place in places}
+        )
 
     def forward(
         self, dispersion: str, inputs: Tensor, log_library: Tensor, *categories: Tensor
     ) -> tuple[Tensor, None, Tensor, None]:
         """Return proportions and means, in the places where scvi-tools' ``VAE`` expects them."""
-        proportions = self.logits(inputs, categories).softmax(dim=-1)
+        proportions = self.offset(self.output(self.px_decoder(inputs, *categories)), categories).softmax(dim=-1)
         return proportions, None, log_library.exp() * proportions, None
 
-    def logits(self, inputs: Tensor, categories: tuple[Tensor, ...]) -> Tensor:
-        """Return ρ, cells × genes."""
-        return self.output(self.px_decoder(inputs, *categories))
+    def offset(self, logits: Any, categories: tuple[Tensor, ...]) -> Tensor:
+        """Add the categories' fixed effects."""
+        for place, table in self.offsets.items():
+            logits = logits + table(categories[int(place)][:, 0].long())
+        return logits
 
-    def push(self, inputs: Tensor, categories: tuple[Tensor, ...], tangents: Tensor) -> tuple[Tensor, Tensor]:
+    def one_hot(self, categories: tuple[Tensor, ...]) -> list[Tensor]:
+        """Return the categories as the layers see them."""
+        sizes = self.px_decoder.n_cat_list
+        return [nn.functional.one_hot(c[:, 0], n) for c, n in zip(categories, sizes, strict=True) if n]
+
+    def covariate_weights(self, n_latent: int) -> list[Tensor]:
+        """Return each layer's weights on the covariates. The first has the continuous ones too."""
+        first, *rest = (block[0] for block in self.px_decoder.fc_layers)
+        return [first.weight[:, n_latent:], *(linear.weight[:, linear.out_features :] for linear in rest)]
+
+    def _hidden(
+        self, inputs: Tensor, categories: tuple[Tensor, ...], usual: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield each layer's weights, and its output before and after the activation.
+
+        ``usual`` holds the mean covariates at each cell's time. It changes no value, but the weights on the covariates
+        get the gradient of how a cell's differ from it. So they learn only from contrasts within a time point.
+        """
+        layers, one_hot, hidden = self.px_decoder, self.one_hot(categories), inputs
+        for depth, block in enumerate(layers.fc_layers):
+            linear = block[0]
+            before = linear(torch.cat([hidden, *one_hot], dim=-1) if layers.inject_into_layer(depth) else hidden)
+            if usual is not None and (n := linear.in_features - hidden.shape[1] if depth else usual.shape[1]):
+                shared = usual[:, -n:] @ linear.weight[:, -n:].T
+                before = before - (shared - shared.detach())
+            hidden = nn.functional.elu(before)
+            yield linear.weight, before, hidden
+
+    def logits(self, inputs: Tensor, categories: tuple[Tensor, ...], usual: Tensor | None = None) -> Tensor:
+        """Return ρ, cells × genes."""
+        *_, (_, _, hidden) = self._hidden(inputs, categories, usual)
+        return self.offset(self.output(hidden), categories)
+
+    def push(
+        self, inputs: Tensor, categories: tuple[Tensor, ...], tangents: Tensor, usual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return ρ, and its derivatives (cells × k × genes) along ``tangents`` (cells × k × d, or k × d).
 
         The chain rule is written out: it is several times faster than ``torch.func``, and the same in inference mode.
         """
-        layers = self.px_decoder
-        one_hot = [nn.functional.one_hot(c[:, 0], n) for c, n in zip(categories, layers.n_cat_list, strict=True) if n]
-        hidden = inputs
-        for depth, block in enumerate(layers.fc_layers):
-            linear = block[0]
-            before = linear(torch.cat([hidden, *one_hot], dim=-1) if layers.inject_into_layer(depth) else hidden)
-            hidden, slope = nn.functional.elu(before), before.clamp(max=0).exp()
-            tangents = (tangents @ linear.weight[:, : tangents.shape[-1]].T) * slope.unsqueeze(1)
-        together = torch.cat([hidden.unsqueeze(1), tangents], dim=1) @ self.output.weight.T  # one pass over the weights
+        layers = list(self._hidden(inputs, categories, usual))
+        for weight, before, _ in layers:
+            tangents = (tangents @ weight[:, : tangents.shape[-1]].T) * before.clamp(max=0).exp().unsqueeze(1)
+        together = torch.cat([layers[-1][2].unsqueeze(1), tangents], dim=1) @ self.output.weight.T  # in one pass
         logits, derivatives = together.split([1, tangents.shape[1]], dim=1)
-        return logits.squeeze(1) + self.output.bias, derivatives
+        return self.offset(logits.squeeze(1) + self.output.bias, categories), derivatives

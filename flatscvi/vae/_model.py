@@ -16,14 +16,20 @@ from torch import Tensor
 from flatscvi import geometry
 from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
 from flatscvi._io import in_memory
+from flatscvi.experiment import note_embedding
 from flatscvi.likelihoods import LIKELIHOODS
 from flatscvi.training import CellLoader, CountModel, alone, check_format
+from flatscvi.vae._contrasts import start_from_pseudobulks, strata, usual_inputs
 from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
-DEFAULT_WEIGHT = {"relative": 10.0, "absolute": 1.0}
 REFERENCE_CELLS = 1024  # on which the mean metric and posterior variance are taken
 INFERENCE_BATCH = 1024
+
+
+def default_weight(flatness: str, n_cells: int) -> float:
+    """Return λ. Few cells let the decoder bend around each, so they need up to twice as much."""
+    return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 10, 20)), 1) if flatness == "relative" else 1.0
 
 
 class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeModelClass):
@@ -42,7 +48,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
     gene_likelihood
         ``"nb"`` or ``"poisson"``.
     flatness_weight
-        λ. By default 10 for the relative penalty and 1 for the absolute one; 0 gives the plain VAE.
+        λ; 0 gives the plain VAE. By default 10, rising to 20 for under 5,000 cells, or 1 for the absolute penalty.
     flatness
         ``"relative"`` penalises ‖M/α − I‖² between cells. ``"absolute"`` is the paper's ‖M − αI‖² at cells (Eq. 17).
     encode_covariates, deeply_inject_covariates
@@ -92,8 +98,9 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         one_of("latent_distribution", latent_distribution, ["normal"], why)
         one_of("use_batch_norm", use_batch_norm, ["encoder", "none"], why)
         one_of("use_layer_norm", use_layer_norm, ["encoder", "none"], why)
-        one_of("flatness", flatness, list(DEFAULT_WEIGHT))
-        flatness_weight = DEFAULT_WEIGHT[flatness] if flatness_weight is None else flatness_weight
+        one_of("flatness", flatness, ["relative", "absolute"])
+        if flatness_weight is None:
+            flatness_weight = default_weight(flatness, self.summary_stats.n_cells)
         self.module = FlatVAE(
             self.summary_stats.n_vars,
             n_batch=self.summary_stats.n_batch,
@@ -108,11 +115,13 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
             gene_likelihood=gene_likelihood,
             flatness_weight=non_negative("flatness_weight", flatness_weight),
             flatness=flatness,
+            knows_time=self._knows_time,
             encode_covariates=encode_covariates,
             deeply_inject_covariates=deeply_inject_covariates,
             use_batch_norm=use_batch_norm,
             use_layer_norm=use_layer_norm,
         )
+        self.scales_counts_ = self.module.scales_counts
         self.module.minified_data_type = self.minified_data_type
         self._model_summary_string = (
             f"FlatSCVI model with n_hidden: {n_hidden}, n_latent: {n_latent}, n_layers: {n_layers}, "
@@ -121,9 +130,24 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         self.init_params_ = self._get_init_params(locals())
 
     def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> FlatTrainingPlan:
-        if self.module.library_size == 0:
-            self.module.initialise(cells.sample(self.device), self._covariates(None, cells.cells))
-        return FlatTrainingPlan(self.module, cells, **plan_kwargs)
+        module, covariates = self.module, self._covariates(None, None)
+        stratum = strata(self._times()[1], covariates) if self.is_corrected and self._learns_times else None
+        if module.library_size == 0:
+            if stratum is not None:
+                start_from_pseudobulks(module, stratum, covariates, cells)
+            module.initialise(cells.sample(self.device), self._covariates(None, cells.cells))
+        plan = FlatTrainingPlan(module, cells, **plan_kwargs)
+        if stratum is not None:
+            plan.compare_within(stratum, usual_inputs(module, stratum, covariates, cells.cells))
+        return plan
+
+    def _after_loading(self) -> None:
+        super()._after_loading()
+        self.module.scales_counts = self.scales_counts_
+
+    @property
+    def _learns_times(self) -> bool:
+        return self._knows_time and not self.module.is_frozen  # a query needs none, and keeps its reference's
 
     def _after_training(self) -> None:
         if self.module.is_frozen:  # a query keeps its reference's geometry
@@ -135,6 +159,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         self.module.mean_metric.copy_(mean)
         if self.module.flatness_weight == 0:
             self.module.log_alpha.data.copy_(mean.diagonal().mean().log())
+        super()._after_training()
 
     def get_latent_representation(
         self,
@@ -162,13 +187,22 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         Returns
         -------
         Cells × d, or two such arrays with ``return_dist``. The flow looks for the means in ``obsm["X_flatscvi"]``.
+
+        Notes
+        -----
+        For the means of all the cells, it notes in ``uns["flatscvi_embeddings"]`` what they were corrected for.
         """
         self._require_trained()
         if kwargs.get("dataloader") is None:
             batch_size = batch_size or INFERENCE_BATCH
         u = super().get_latent_representation(adata, indices, give_mean, mc_samples, batch_size, return_dist, **kwargs)
         scale = self.module.scale.detach().cpu().numpy()
-        return (u[0] * scale, u[1] * scale**2) if return_dist else u * scale
+        if return_dist:
+            return u[0] * scale, u[1] * scale**2
+        if give_mean and indices is None and kwargs.get("dataloader") is None:
+            keys = [self.get_setup_arg("batch_key"), *(self.get_setup_arg("categorical_covariate_keys") or [])]
+            note_embedding(self._validate_anndata(adata), u * scale, [key for key in keys if key], self._knows_time)
+        return u * scale
 
     def get_normalized_expression(
         self,

@@ -1,5 +1,6 @@
 """The flat VAE on tensors."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from flatscvi.vae._decoder import Decoder
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
 CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
+USUAL = "usual"  # among a mini-batch's covariates: the mean of the decoder's at each cell's time
+
+THINNED_SHARE = 0.5  # of the cells, which the encoder sees at a lower depth in training
+LEAST_KEPT = 0.05  # of their molecules
 
 Covariates = dict[str, Tensor]
 
@@ -32,6 +37,7 @@ class FlatVAE(VAE):
         deeply_inject_covariates: bool,
         flatness_weight: float,
         flatness: str,
+        knows_time: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -45,8 +51,15 @@ class FlatVAE(VAE):
         self.likelihood_type: Any = LIKELIHOODS[self.gene_likelihood]
         d, n_hidden, n_layers = kwargs["n_latent"], kwargs["n_hidden"], kwargs["n_layers"]
         del self.l_encoder  # library sizes are observed
+        self.scales_counts = True  # whether the encoder sees them at the reference library size
         self.decoder = Decoder(
-            d + n_continuous_cov, n_input, [self.n_batch, *n_cats_per_cov], n_layers, n_hidden, deeply_inject_covariates
+            d + n_continuous_cov,
+            n_input,
+            [self.n_batch, *n_cats_per_cov],
+            n_layers=n_layers,
+            n_hidden=n_hidden,
+            inject_covariates=deeply_inject_covariates,
+            has_offsets=knows_time,
         )
         # Parameters that no loss reaches must not ask for gradients, or distributed training fails.
         nn.init.ones_(self.px_r).requires_grad_(self.likelihood_type.has_dispersion)
@@ -104,11 +117,23 @@ class FlatVAE(VAE):
         others = covariates[CATEGORICAL].split(1, dim=1) if CATEGORICAL in covariates else ()
         return values, (covariates[BATCH], *others)
 
+    def covariate_inputs(self, covariates: Covariates) -> Tensor:
+        """Return the covariates as the decoder's first layer sees them, cells × columns."""
+        continuous, categories = self._with_covariates(self.px_r.new_empty(len(covariates[BATCH]), 0), covariates)
+        return torch.cat([continuous, *self.decoder.one_hot(categories)], dim=1)
+
+    def _to_reference(self, counts: Tensor) -> Tensor:
+        """Return the factor by which the encoder scales each cell, so that a shallow one doesn't look different."""
+        totals = counts.sum(dim=1, keepdim=True)
+        return self.library_size / totals.clamp_min(1e-3) if self.scales_counts else torch.ones_like(totals)
+
     def _regular_inference(
         self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any
     ) -> dict:
         x = x.to(self.px_r.dtype)
-        return super()._regular_inference(x, batch_index, self._standardised(cont_covs), **kwargs)
+        factor = self._to_reference(x)
+        outputs = super()._regular_inference(x * factor, batch_index, self._standardised(cont_covs), **kwargs)
+        return outputs | {"library": x.sum(dim=1, keepdim=True).log().expand_as(outputs["library"])}
 
     def _cached_inference(self, qzm: Tensor, qzv: Tensor, **kwargs: Any) -> dict:
         return super()._cached_inference(qzm / self.scale, qzv / self.scale.square(), **kwargs)  # stored as z
@@ -161,10 +186,12 @@ class FlatVAE(VAE):
 
     def _metric_at(self, u: Tensor, covariates: Covariates, library_size: Tensor) -> Tensor:
         with torch.autocast(u.device.type, enabled=False):
-            logits, jacobian = self.decoder.push(*self._with_covariates(u, covariates), self.scale.reciprocal().diag())
+            axes = self.scale.reciprocal().diag()
+            logits, jacobian = self.decoder.push(*self._with_covariates(u, covariates), axes, covariates.get(USUAL))
             return pullback_metric(logits, jacobian, library_size, self.likelihood(covariates).fisher_weights)
 
-    def _posterior(self, logged: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
+    def _posterior(self, counts: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
+        logged = (counts * self._to_reference(counts)).log1p_()
         inputs, categories = self._with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
         encoder, dtype = self.z_encoder, logged.dtype
         hidden = encoder.encoder(inputs, *categories)
@@ -172,16 +199,30 @@ class FlatVAE(VAE):
 
     def encode(self, counts: Tensor, covariates: Covariates) -> Tensor:
         """Return posterior means in z."""
-        return self._posterior(counts.log1p(), covariates)[0] * self.scale
+        return self._posterior(counts, covariates)[0] * self.scale
+
+    def _resequenced(self, batch: SparseBatch) -> Tensor:
+        """Return the counts, with some cells thinned as if they had been sequenced less deeply in another's batch.
+
+        The encoder sees these and must still explain all the counts, so it learns that neither is part of a state.
+        """
+        draw = torch.rand_like(batch.library_size[:, 0])
+        log_kept = math.log(LEAST_KEPT) * (1 - draw / THINNED_SHARE).clamp_min(0)
+        if not self.decoder.offsets:
+            return torch.binomial(batch.counts, log_kept.exp()[batch.cells])
+        own = self.decoder.offset(0.0, self._with_covariates(batch.library_size, batch.covariates)[1])
+        log_kept = (log_kept[:, None] + own.roll(1, 0) - own).clamp_max(0) * (draw < THINNED_SHARE)[:, None]
+        return torch.binomial(batch.counts, log_kept[batch.cells, batch.genes].exp())
 
     def sparse_elbo(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean reconstruction loss, the mean KL divergence and a posterior sample of u.
 
         These are the terms of ``loss``, computed from the non-zero counts.
         """
-        mean, variance = self._posterior(batch.dense(batch.counts.log1p(), self.px_r.shape[0]), batch.covariates)
+        seen = self._resequenced(batch) if self.training else batch.counts
+        mean, variance = self._posterior(batch.dense(seen, self.px_r.shape[0]), batch.covariates)
         u = mean + variance.sqrt() * torch.randn_like(mean)
-        logits = self.decoder.logits(*self._with_covariates(u, batch.covariates))
+        logits = self.decoder.logits(*self._with_covariates(u, batch.covariates), batch.covariates.get(USUAL))
         with torch.autocast(u.device.type, enabled=False):
             reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.to(u.dtype), batch)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u

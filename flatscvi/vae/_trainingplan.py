@@ -2,16 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from flatscvi._checks import whole
 from flatscvi.likelihoods import SparseBatch
 from flatscvi.training import CellLoader, CellPlan
-from flatscvi.vae._module import FlatVAE
+from flatscvi.vae._module import USUAL, FlatVAE
 
 WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
 VALIDATION_POINTS = 32
+STRATUM = "stratum"
 
 
 class FlatTrainingPlan(CellPlan):
@@ -45,6 +47,12 @@ class FlatTrainingPlan(CellPlan):
         super().__init__(module, cells, lr=lr, **{"n_epochs_kl_warmup": None, "weight_decay": 0.0} | kwargs)
         self.n_metric_points = whole("n_metric_points", n_metric_points)
         self._was_warm = bool(module.is_warm)
+        self.register_buffer("usual", None, persistent=False)
+
+    def compare_within(self, stratum: np.ndarray, usual: Tensor) -> None:
+        """Learn the covariates' effects only from how a cell's differ from the ``usual`` ones of its stratum."""
+        self.cells.annotate(STRATUM, stratum)
+        self.usual = usual
 
     def parameter_groups(self, parameters: list[Tensor]) -> list[dict]:
         """Give the parameters that are logarithms, and have far to go, a higher learning rate."""
@@ -74,6 +82,8 @@ class FlatTrainingPlan(CellPlan):
         """Return −ELBO, its two parts, and the penalty before λ."""
         module = self.module
         module.px_r.data.clamp_(-MAX_LOG_THETA, MAX_LOG_THETA)
+        if STRATUM in batch.covariates:
+            batch = batch._replace(covariates=batch.covariates | {USUAL: self.usual[batch.covariates[STRATUM]]})
         reconstruction, kl, u = module.sparse_elbo(batch)
         terms = {"elbo": (reconstruction + kl).detach(), "reconstruction_loss": reconstruction, "kl_local": kl}
         if module.flatness_weight > 0:

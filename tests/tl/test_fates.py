@@ -6,7 +6,7 @@ from fitting import as_cells, fit_flow
 from lineages import types
 
 from flatscvi import pl, tl
-from flatscvi.tl._pooling import pooled
+from flatscvi.prediction._pooling import pooled
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,26 @@
+"""The cells of any time."""
+
+from typing import Any
+
+import numpy as np
+
+from flatscvi.experiment import Join
+from flatscvi.lineage import Flow
+
+
+class PredictedCells:
+    """A latent population, which can be sequenced at any depth. ``options`` are those of the flow's ``sample``."""
+
+    def __init__(self, flow: Flow, join: Join, time: Any, condition: Any, **options: Any) -> None:
+        z, self.sources = flow.sample(time, condition=condition, return_sources=True, **options)
+        self.z, self.time, self._vae = z.astype(np.float32), flow.experiment.axis.resolve(time), join.vae
+        self._residual = join.residual(flow.experiment.course(condition), self.time)
+
+    def means(self, **options: Any) -> np.ndarray:
+        """Return cells × genes. ``options`` are those of the VAE's ``decode``."""
+        return self._vae.decode(self.z, log_fold_change=self._residual, **options)
+
+    def counts(self, library_size: Any, rng: np.random.Generator, transform_batch: Any = None) -> np.ndarray:
+        """Draw counts, with the posterior's spread around each point as well as the likelihood's noise."""
+        sequencing = {"library_size": library_size, "transform_batch": transform_batch}
+        return self.means(sample_counts=True, seed=rng, posterior_spread=True, **sequencing)
