@@ -60,7 +60,7 @@ def _add_training(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     add("--n-latent", type=int, default=10, metavar="D", help="dimension of the latent space (10)")
     add("--n-hidden", type=int, default=128, metavar="N", help="width of the VAE's hidden layers (128)")
-    add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (10 to 20)")
+    add("--flatness-weight", type=float, metavar="λ", help="strength of flattening; 0 is the plain VAE (12 to 20)")
     paths = ["smooth", "linear", "spline"]
     add("--interpolation", choices=paths, default="smooth", help="paths between time points (smooth)")
     add("--balanced", action="store_true", help="explain all change by movement, and none by a change in share")

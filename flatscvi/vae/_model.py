@@ -28,8 +28,8 @@ INFERENCE_BATCH = 1024
 
 
 def default_weight(flatness: str, n_cells: int) -> float:
-    """Return λ. Few cells let the decoder bend around each, so they need up to twice as much."""
-    return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 10, 20)), 1) if flatness == "relative" else 1.0
+    """Return λ. Few cells let the decoder bend around each, so they need more."""
+    return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 12, 20)), 1) if flatness == "relative" else 1.0
 
 
 class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeModelClass):
@@ -48,7 +48,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
     gene_likelihood
         ``"nb"`` or ``"poisson"``.
     flatness_weight
-        λ; 0 gives the plain VAE. By default 10, rising to 20 for under 5,000 cells, or 1 for the absolute penalty.
+        λ; 0 gives the plain VAE. By default 12, rising to 20 for small data, or 1 for the absolute penalty.
     flatness
         ``"relative"`` penalises ‖M/α − I‖² between cells. ``"absolute"`` is the paper's ‖M − αI‖² at cells (Eq. 17).
     encode_covariates, deeply_inject_covariates
