@@ -40,13 +40,10 @@ def test_solvers_and_private_names_each_have_one_importer():
 
 
 def test_questions_see_the_models_only_through_protocols():
-    models = {(owner, name[1]) for owner, name in imports() if name[0] == "flatscvi" and LEVEL[name[1]] == LEVEL["vae"]}
-    assert {owner for owner, _ in models if owner not in ("vae", "flow", "baselines")} == {
-        "evaluation",
-        "cli",
-        "__init__",
-    }
-    for folder in ("tl", "pl", "report", "evaluation"):
+    models = ("vae", "flow", "baselines")
+    users = {owner for owner, name in imports() if name[0] == "flatscvi" and name[1] in models and owner not in models}
+    assert users == {"evaluation", "cli", "__init__"}
+    for folder in ("tl", "pl", "report", "evaluation", "prediction"):
         for path in (ROOT / folder).glob("*.py"):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             assert "module" not in {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}, path

@@ -5,9 +5,12 @@ A comparison within a time point holds no development, so an effect that is lear
 take any away. The generative model is still scVI's, and it needs no time.
 """
 
+from math import ceil
+
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from flatscvi.experiment import strays
@@ -31,12 +34,12 @@ def strata(times: np.ndarray, covariates: Covariates) -> np.ndarray:
 
 def usual_inputs(module: FlatVAE, stratum: np.ndarray, covariates: Covariates, rows: np.ndarray) -> Tensor:
     """Return strata × the decoder's covariates: their means over the cells ``rows``."""
-    n_strata, sums = stratum.max() + 1, []
-    for chunk in torch.from_numpy(rows).split(CHUNK_CELLS):
-        inputs = module.covariate_inputs({key: values[chunk] for key, values in covariates.items()}).cpu()
-        sums.append(inputs.new_zeros(n_strata, inputs.shape[1]).index_add_(0, torch.tensor(stratum)[chunk], inputs))
-    sizes = torch.tensor(np.bincount(stratum[rows], minlength=n_strata))
-    return torch.stack(sums).sum(dim=0) / sizes.clamp_min(1)[:, None]
+    n_strata, total = stratum.max() + 1, 0.0
+    for chunk in np.array_split(rows, ceil(len(rows) / CHUNK_CELLS)):
+        inputs = module.covariate_inputs({key: values[chunk] for key, values in covariates.items()})
+        members = sparse.csr_array((np.ones(len(chunk)), (stratum[chunk], range(len(chunk)))), (n_strata, len(chunk)))
+        total += members @ inputs.numpy(force=True)  # in float64, so that what is constant cancels exactly
+    return torch.tensor(total / np.bincount(stratum[rows], minlength=n_strata).clip(1)[:, None]).to(module.px_r)
 
 
 @torch.no_grad()

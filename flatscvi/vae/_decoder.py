@@ -78,10 +78,13 @@ class Decoder(nn.Module):
         layers, one_hot, hidden = self.px_decoder, self.one_hot(categories), inputs
         for depth, block in enumerate(layers.fc_layers):
             linear = block[0]
-            before = linear(torch.cat([hidden, *one_hot], dim=-1) if layers.inject_into_layer(depth) else hidden)
-            if usual is not None and (n := linear.in_features - hidden.shape[1] if depth else usual.shape[1]):
-                shared = usual[:, -n:] @ linear.weight[:, -n:].T
-                before = before - (shared - shared.detach())
+            given = torch.cat([hidden, *one_hot], dim=-1) if layers.inject_into_layer(depth) else hidden
+            if usual is not None and layers.inject_into_layer(depth):
+                n = given.shape[1] - hidden.shape[1] if depth else usual.shape[1]
+                shared = nn.functional.pad(usual[:, usual.shape[1] - n :], (given.shape[1] - n, 0))
+                before = linear(given - shared) + shared @ linear.weight.detach().T
+            else:
+                before = linear(given)
             hidden = nn.functional.elu(before)
             yield linear.weight, before, hidden
 

@@ -57,6 +57,30 @@ def test_left_out_cells_reach_no_prediction(small, monkeypatch, protocol, leaks)
     assert [not np.array_equal(a, b) for a, b in zip(seen[:2], seen[2:], strict=True)] == [leaks, leaks]
 
 
+def test_the_test_scores_the_cells_that_predict_gives(small, monkeypatch):
+    small.obs["lab"], checked, predict = (
+        np.where(small.obs["day"] == 1, "b", np.tile([*"aab"], 80)),
+        [],
+        _methods.Trainer._predict,
+    )
+
+    def spy(self, model, embedding, flow, target):
+        prediction, users = (
+            predict(self, model, embedding, flow, target),
+            tl.predict(flow, model, 1, 2000, None, "b", 300),
+        )
+        assert np.array_equal(prediction.latent, users.obsm["X_flatscvi"])
+        checked.append(
+            np.abs(prediction.counts(300, np.random.default_rng(0)).mean(axis=0) - users.X.mean(axis=0)).max()
+        )
+        return prediction
+
+    monkeypatch.setattr(_methods.Trainer, "_predict", spy)
+    small.X = sparse.csr_matrix(small.X.toarray() + 40 * np.outer(small.obs["lab"] == "b", np.arange(40) == 0))
+    tl.holdout(small, "day", methods={"flat": BRIEF}, batch_key="lab")
+    assert checked[0] < 4  # the batches differ by 40
+
+
 def test_depth_does_not_count_as_a_difference(small):
     copies = small[np.tile(np.arange(80), 3)].copy()
     copies.obs_names_make_unique()

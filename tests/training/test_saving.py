@@ -65,6 +65,16 @@ def test_a_saved_flow_keeps_its_settings_whatever_the_defaults_become(tmp_path, 
     assert not np.allclose(answer(flow), expected)
 
 
+def test_an_older_encoder_still_sees_counts_at_their_own_depth(tmp_path):
+    folder = FIXTURES / "format2-python3.12"
+    counts = np.arange(24.0).reshape(2, 12)
+    FlatSCVI.load(folder / "vae").save(tmp_path)
+    for vae in map(FlatSCVI.load, (folder / "vae", tmp_path)):
+        u = vae.module.z_encoder(torch.tensor(counts, device=vae.device).float().log1p())[0].loc
+        assert np.allclose(vae.encode(counts), (u * vae.module.scale).numpy(force=True), atol=1e-5)
+    assert LatentFlowModel.load(folder / "flow").settings_["widest_pace"] == 0
+
+
 def test_a_newer_format_is_refused(trained, tmp_path):
     trained[1].save(tmp_path / "vae")
     saved = torch.load(tmp_path / "vae/model.pt", weights_only=False)

@@ -55,7 +55,7 @@ def test_the_default_schedule_has_enough_steps_and_epochs(n_cells):
 
 
 def test_training_stops_by_itself_after_the_warm_up_with_the_best_weights(small):
-    vae = new_vae(small[:60].copy())
+    vae = new_vae(small[:20].copy())
     vae.train(400, early_stopping_patience=10, plan_kwargs={"n_epochs_kl_warmup": 30}, **QUIET)
     losses = vae.history["validation_loss"]["validation_loss"]
     best = losses[29:].idxmin()
