@@ -92,6 +92,11 @@ def check_counts(adata: AnnData, layer: str | None = None) -> None:
         )
 
 
+def looks_like_counts(block: sparse.csr_matrix) -> bool:
+    """Return whether some cells have any counts, and nothing else."""
+    return bool(block.nnz) and not _diagnose(block, pd.RangeIndex(block.shape[0]))[0]
+
+
 def _cells(names: pd.Index) -> str:
     shown = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
     return f"{len(names):,} cell{'s' * (len(names) != 1)} ({shown})"

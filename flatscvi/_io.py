@@ -9,9 +9,14 @@ from typing import Any
 from uuid import uuid4
 
 import anndata as ad
+import h5py
+import numpy as np
 import pandas as pd
+from anndata.abc import CSRDataset
 from filelock import FileLock, Timeout
+from scipy import sparse
 
+COPIED_CELLS = 10_000
 _FROM_R = "In R, convert it with `anndataR::write_h5ad(readRDS(path), 'data.h5ad')`."
 _FROM_10X = "In Python, convert it with `scanpy.{}(path).write_h5ad('data.h5ad')`, after adding the times to `obs`."
 
@@ -55,16 +60,28 @@ def _plain(value: Any) -> Any:
     return frame
 
 
-def write_h5ad(adata: ad.AnnData, path: Path) -> None:
-    """Write data in a form that anndata 0.10 reads, as R's converters need. The data itself is not changed."""
-    adata = in_memory(adata)
+def write_h5ad(adata: ad.AnnData, path: Path, cells: np.ndarray | None = None) -> None:
+    """Write data, or the ``cells`` of a mask, in a form that anndata 0.10 reads, as R's converters need.
+
+    The data itself is not changed. A backed ``X`` of sparse rows is copied in chunks.
+    """
+    stored = adata.X if adata.isbacked and not adata.is_view and isinstance(adata.X, CSRDataset) else None
+    chosen = adata if cells is None else adata[cells]
+    chosen = in_memory(chosen) if stored is None else chosen
     with pd.option_context("future.infer_string", False):
         parts = {
-            name: _plain(getattr(adata, name))
+            name: _plain(getattr(chosen, name))
             for name in ("obs", "var", "uns", "obsm", "varm", "layers", "obsp", "varp")
         }
-        raw = adata.raw and {"X": adata.raw.X, "var": _plain(adata.raw.var), "varm": _plain(adata.raw.varm)}
-        ad.AnnData(adata.X, raw=raw, **parts).write_h5ad(path)
+        raw = chosen.raw and {"X": chosen.raw.X[:], "var": _plain(chosen.raw.var), "varm": _plain(chosen.raw.varm)}
+        ad.AnnData(chosen.X if stored is None else None, raw=raw, **parts).write_h5ad(path)
+    if stored is not None:
+        with h5py.File(path, "a") as file:
+            empty = sparse.csr_matrix((0, adata.n_vars), dtype=stored.dtype)
+            ad.io.write_elem(file, "X", empty, dataset_kwargs={"indptr_dtype": np.int64})
+            for start in range(0, adata.n_obs, COPIED_CELLS):
+                rows = slice(start, start + COPIED_CELLS)
+                ad.io.sparse_dataset(file["X"]).append(stored[rows] if cells is None else stored[rows][cells[rows]])
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

@@ -6,7 +6,7 @@ import flatscvi
 LAYERS = [
     ["_keys", "_checks", "_counts", "_io", "_labels", "_neighbours", "_settings"],
     ["experiment", "likelihoods", "geometry", "transport", "pp", "datasets"],
-    ["coupling", "_scvi", "metrics"],
+    ["coupling", "_scvi", "metrics", "expression"],
     ["lineage", "training"],
     ["vae", "flow", "baselines", "prediction"],
     ["evaluation"],

@@ -12,10 +12,12 @@ from flatscvi import _keys
 from flatscvi._checks import one_of, some, whole
 from flatscvi._io import read_data
 from flatscvi.experiment import Experiment, TimeAxis, clusters
+from flatscvi.expression import read_features
 from flatscvi.flow import check_diffusion
 from flatscvi.report import Question
 
 _COLUMNS = ("time_key", "batch_key", "condition_key", "sample_key", "growth_key", "cluster_key", "layer")
+_ABOUT_FATES = ("fates", "end_time", "resamples", "versus", "uncommitted", "time_window", "genes", "knock_out")
 
 
 def writable(name: Any) -> str:
@@ -104,8 +106,8 @@ def time_of(text: str, axis: TimeAxis) -> float:
 def question(experiment: Experiment, adata: ad.AnnData, reference: Any, args: Namespace) -> Question | None:
     """Return the fates that the flags ask for, checked."""
     if args.cluster_key is None:
-        if args.fates or args.end_time or args.resamples:
-            raise ValueError("--fates, --end-time and --resamples need --cluster-key.")
+        if given := [f"--{name.replace('_', '-')}" for name in _ABOUT_FATES if getattr(args, name)]:
+            raise ValueError(f"{', '.join(given)} cannot be answered without --cluster-key.")
         return None
     end_time = None if args.end_time is None else time_of(args.end_time, experiment.axis)
     known = clusters(experiment, adata, args.cluster_key)[experiment.rows_until(end_time)].unique()
@@ -123,3 +125,35 @@ def question(experiment: Experiment, adata: ad.AnnData, reference: Any, args: Na
         )
     diffusion = None if args.diffusion is None else check_diffusion(args.diffusion)
     return Question(args.cluster_key, fates=fates or None, end_time=end_time, diffusion=diffusion)
+
+
+def genes(texts: list[str] | None, known: pd.Index) -> list[str] | dict[str, list[str]] | None:
+    """Return typed genes as a list or, if any is a set, as a mapping of sets."""
+    if texts is None or all(text in known or "=" not in text for text in texts):
+        return texts
+    pairs = ((text, text) if text in known or "=" not in text else text.split("=", 1) for text in texts)
+    return {name: [listed] if listed in known else listed.split(",") for name, listed in pairs}
+
+
+def driver_options(
+    experiment: Experiment, adata: ad.AnnData, asked: Question | None, args: Namespace
+) -> dict[str, Any]:
+    """Return the further arguments of :func:`flatscvi.tl.driver_genes`, checked."""
+    if asked is None:
+        return {}
+    window = args.time_window and sorted(time_of(text, experiment.axis) for text in args.time_window)
+    times = experiment.cells.time[rows := experiment.rows_until(asked.end_time)]
+    if window and not ((times >= window[0]) & (times <= window[1])).any():
+        raise ValueError(f"--time-window holds no cells that have a fate. {experiment.axis.describe()}")
+    known = asked.fates or clusters(experiment, adata, asked.cluster_key)[rows].unique()
+    versus = args.versus and [named(text, known, "--versus") for text in args.versus]
+    if versus and versus[0] == versus[1]:
+        raise ValueError("--versus needs two different fates.")
+    read_features(gene_list := genes(args.genes, adata.var_names), adata.var_names, lenient=True)
+    return {
+        "versus": versus,
+        "uncommitted": args.uncommitted,
+        "time_window": window,
+        "gene_list": gene_list,
+        "layer": args.layer,
+    }

@@ -3,7 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-RUN_FILES = ["vae", "flow", "results.h5ad", "report.html", "fates.csv", "drivers.csv", "arms.csv", "holdout.csv"]
+_TABLES = ["fates.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "holdout.csv"]
+RUN_FILES = ["vae", "flow", "results.h5ad", "report.html", *_TABLES]
 
 
 def say(args: Namespace, message: str) -> None:

@@ -53,7 +53,7 @@ def _add_data(parser: ArgumentParser) -> None:
         help="obs column of groups that cells can't leave, such as donors; repeat it for several",
     )
     add("--growth-key", metavar="KEY", help="obs column of prior log growth per unit of time")
-    add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, keep the most variable (2000)")
+    add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, train on the most variable (2000)")
 
 
 def _add_training(parser: ArgumentParser) -> None:
@@ -107,6 +107,12 @@ def build_parser() -> ArgumentParser:
         metavar="ARM",
         help="the arm that others are compared with (the first time point's, if it has one)",
     )
+    add("--versus", nargs=2, metavar="FATE", help="find drivers of one of these two fates against the other")
+    add("--uncommitted", action="store_true", help="find drivers among cells that have not yet taken a fate")
+    add("--time-window", nargs=2, metavar="TIME", help="find drivers among the cells from this time to that")
+    add("--genes", nargs="+", metavar="GENE", help="test only these as drivers: GENE, or a set as NAME=GENE,GENE")
+    add("--knock-out", nargs="+", metavar="GENE", help="compare each one's knock-out with random genes'; sets likewise")
+    add("--keep-genes", nargs="+", default=[], metavar="GENE", help="train on these too, however little they vary")
     add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
     _add_training(run)
 
@@ -116,6 +122,7 @@ def build_parser() -> ArgumentParser:
     add("--time", nargs="+", required=True, help="one or more times or labels")
     add("--out", type=_path, required=True, metavar="FILE", help="an .h5ad of cells, or a .csv of means with intervals")
     add("--n-cells", type=int, metavar="N", help="cells per time (about as many as were observed)")
+    add("--genes", nargs="+", metavar="GENE", help="only these: GENE, or a sum as NAME=GENE,GENE (all)")
     add("--condition", help="the arm, if there are several")
     add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
     add("--cluster-key", metavar="KEY", help="obs column that labels the cells, or holds --fate or --cluster")

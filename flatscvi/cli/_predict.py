@@ -29,6 +29,7 @@ def predict(args: Namespace) -> None:
         "group": None if args.group is None else groups[_flags.named(", ".join(args.group), groups, "--group")],
         "transform_batch": _flags.named(args.transform_batch, vae.batches, "--transform-batch"),
         "extrapolate": args.extrapolate,
+        "gene_list": _flags.genes(args.genes, adata.var_names),
         "seed": args.seed,
     }
     times = list(dict.fromkeys(_flags.time_of(text, flow.experiment.axis) for text in args.time))

@@ -9,17 +9,19 @@ import numpy as np
 import scvi
 
 from flatscvi import _keys, pp
-from flatscvi._io import staged, write_csv, write_h5ad
+from flatscvi._io import read_data, staged, write_csv, write_h5ad
 from flatscvi._scvi import quietly
 from flatscvi.cli import _flags
 from flatscvi.cli._holdout import scores
 from flatscvi.cli._output import RUN_FILES, say
 from flatscvi.experiment import Experiment, Keys, named_batches
+from flatscvi.expression import read_features
 from flatscvi.flow import LatentFlowModel
 from flatscvi.report import Findings, render
 from flatscvi.vae import FlatSCVI
 
 RUN_FOLDS = 3
+ROW = "_flatscvi_row"
 UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
 
 
@@ -27,14 +29,13 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
     """Check all that can be known, train both models, and write them with their answers."""
     with quietly():
         scvi.settings.seed = args.seed
-    _checked(source, args)  # at once, and again on the cells that the choice of genes leaves
-    adata, layer, settings = source, args.layer, _flags.settings(args)
-    if adata.n_vars > args.n_top_genes:
-        adata, layer = pp.select_genes(adata, args.n_top_genes, layer=layer, seed=args.seed), None
-        say(args, f"Kept the {adata.n_vars:,} most variable of {source.n_vars:,} genes.")
-    asked = _checked(adata, args)
-    FlatSCVI.setup_anndata(adata, layer=layer, batch_key=args.batch_key, **_flags.time_keys(args))
-    vae = FlatSCVI(adata, **settings["vae"])
+    asked, settings = _checked(source, args), _flags.settings(args)
+    adata, chosen, layer = source, source, args.layer
+    if source.n_vars > args.n_top_genes:
+        (adata, chosen), layer = _choose_genes(source, asked["knock_out"], args), None
+        asked = asked if adata is source or args.is_follower else _checked(adata, args)
+    FlatSCVI.setup_anndata(chosen, layer=layer, batch_key=args.batch_key, **_flags.time_keys(args))
+    vae = FlatSCVI(chosen, **settings["vae"])
     _rehearse(adata, args)
     results = None
     if args.holdout:
@@ -42,9 +43,10 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
         methods = [{"flat": settings}, "pca_ot", "previous", "mixture"]
         results = scores(source, args, methods=methods, seeds=[args.seed], max_folds=RUN_FOLDS)
 
-    say(args, f"Training the flat VAE on {adata.n_obs:,} cells and {adata.n_vars:,} genes.")
+    say(args, f"Training the flat VAE on {chosen.n_obs:,} cells and {chosen.n_vars:,} genes.")
     _train(vae, "vae", args, checkpoint_dir=args.out / UNFINISHED, **settings["vae_train"])
     adata.obsm[_keys.LATENT] = vae.get_latent_representation()
+    adata.uns[_keys.EMBEDDINGS] = chosen.uns[_keys.EMBEDDINGS]
     LatentFlowModel.setup_anndata(adata, **_flags.flow_keys(args))
     flow = LatentFlowModel(adata, **settings["flow"])
     say(args, "Training the flow.")
@@ -52,6 +54,7 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
     if args.is_follower:
         return
     say(args, f"Computing the results. Until they are written, the models are in {args.out / UNFINISHED}.")
+    vae.fit_readout(adata, args.layer)
     _write(Findings.collect(flow, vae, n_resamples=args.resamples, holdout=results, **asked), flow, vae, args)
 
 
@@ -64,7 +67,33 @@ def _checked(adata: ad.AnnData, args: Namespace) -> dict[str, Any]:
     if reference is None and args.cluster_key is None:  # nothing is compared, and the report says which arm it shows
         reference = next(iter(experiment.courses))
     reference = experiment.reference(reference, "--reference")
-    return {"reference": reference, "question": _flags.question(experiment, adata, reference, args)}
+    question, knock_out = (
+        _flags.question(experiment, adata, reference, args),
+        _flags.genes(args.knock_out, adata.var_names),
+    )
+    for genes in filter(None, [knock_out, args.keep_genes]):
+        read_features(genes, adata.var_names)
+    drivers = _flags.driver_options(experiment, adata, question, args)
+    return {"reference": reference, "question": question, "driver_options": drivers, "knock_out": knock_out}
+
+
+def _choose_genes(source: ad.AnnData, knock_out: Any, args: Namespace) -> tuple[ad.AnnData, ad.AnnData]:
+    """Return the cells that have counts in the most variable genes: with every gene, and with those alone."""
+    if not source.var_names.is_unique:
+        source.var_names_make_unique()
+        say(args, "Genes that shared a name were numbered.")
+    keep = [*args.keep_genes, *source.var_names[read_features(knock_out, source.var_names).genes if knock_out else []]]
+    source.obs[ROW] = range(source.n_obs)  # names may repeat
+    chosen = pp.select_genes(source, args.n_top_genes, layer=args.layer, seed=args.seed, keep=keep or None)
+    is_left = np.isin(source.obs.pop(ROW), chosen.obs.pop(ROW))
+    say(args, f"The VAE learns from {chosen.n_vars:,} of the {source.n_vars:,} genes, and the rest are read out.")
+    if is_left.all():
+        return source, chosen
+    if not source.isbacked or args.is_follower:
+        return (chosen if args.is_follower else source[is_left].copy()), chosen
+    with staged(args.out / UNFINISHED) as stage:
+        write_h5ad(source, stage / "cells.h5ad", is_left)
+    return read_data(args.out / UNFINISHED / "cells.h5ad"), chosen
 
 
 def _rehearse(adata: ad.AnnData, args: Namespace) -> None:
@@ -106,10 +135,13 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: FlatSCVI, args: Names
     tables = {
         "fates.csv": fates,
         "drivers.csv": findings.drivers,
+        "knock_outs.csv": findings.knock_outs,
         "arms.csv": findings.comparison,
         "holdout.csv": findings.holdout,
     }
-    options = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False}
+    options = {
+        f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False and v != []
+    }
     options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
     written = {
         "report.html": "open this in a browser",

@@ -12,6 +12,7 @@ from flatscvi._checks import fits_in_memory, non_negative, whole
 from flatscvi.datasets import _branching
 
 N_NUISANCE = 3  # axes of variation among cells that don't change with time
+FOLLOWS_AT = 0.7  # along a branch, where followers are half on
 CHUNK_ENTRIES = 2_000_000
 
 
@@ -24,6 +25,7 @@ def simulate(
     growth: float = 0.0,
     arms: Mapping[str, float] | None = None,
     n_samples: int = 4,
+    n_followers: int = 0,
     seed: int | None = 0,
 ) -> AnnData:
     """Simulate progenitors that mature and choose between two fates, sequenced at uneven times and depths.
@@ -43,6 +45,8 @@ def simulate(
         comes before treatment and is labelled with the first arm.
     n_samples
         Replicates in each arm. They differ slightly in expression and in their leaning to a fate.
+    n_followers
+        Genes for each fate that turn on, strongly, only once a cell has chosen it. The other drivers lead the choice.
     seed
         Seed of everything.
 
@@ -53,7 +57,8 @@ def simulate(
     - ``obs``: ``day``, ``cell_type``, ``sample``, ``condition`` (with arms), and the truth: ``fate``,
       ``fate_probability`` (of A) and ``true_growth_rate``.
     - ``obsm``: ``true_state`` (maturity, branch, and nuisance axes) and its ``true_velocity`` per day.
-    - ``var["driver"]``: the fate that a gene drives, or ``"none"``.
+    - ``var["driver"]``: the fate that a gene drives, or ``"none"``; and ``var["role"]``: ``"leader"``,
+      ``"follower"`` or ``"none"``.
     - ``varm["true_velocity"]``: genes × times, the mean change per day of a cell's expected counts, at the median
       total count.
     - ``uns["time_unit"]``: ``"days"``.
@@ -75,7 +80,7 @@ def simulate(
     fits_in_memory((n_cells, n_genes), 4, "Simulate fewer cells or genes.")
     depth = 0.8 * n_genes if depth is None else non_negative("depth", depth)
     rng = np.random.default_rng(seed)
-    genes = _Genes(n_genes, rng)
+    genes = _Genes(n_genes, whole("n_followers", n_followers, 0), rng)
     obs, state, velocity = _cells(n_cells, days, growth, arms or {"": 0.0}, whole("n_samples", n_samples), rng)
     sample_effects = 0.05 * rng.normal(size=(len(obs["sample"].cat.categories), n_genes))
     sizes = depth * rng.lognormal(0, 0.4, n_cells) * rng.lognormal(0, 0.1, len(days))[np.searchsorted(days, obs["day"])]
@@ -90,7 +95,8 @@ def simulate(
         blocks.append(sparse.csr_matrix(counts.astype(np.float32)))
         gene_velocity += (obs["day"].to_numpy()[rows] == days[:, None]) @ change
 
-    var = pd.DataFrame({"driver": pd.Categorical(genes.driver)}, index=[f"gene_{g}" for g in range(n_genes)])
+    labels = {"driver": pd.Categorical(genes.driver), "role": pd.Categorical(genes.role)}
+    var = pd.DataFrame(labels, index=[f"gene_{g}" for g in range(n_genes)])
     adata = AnnData(sparse.vstack(blocks, format="csr"), obs=obs if arms else obs.drop(columns="condition"), var=var)
     adata.layers["counts"] = adata.X.copy()
     adata.obsm["true_state"], adata.obsm["true_velocity"] = state, velocity
@@ -140,9 +146,9 @@ def _cells(
 
 
 class _Genes:
-    """Log expression as a sum of programmes: maturation, a transient, one for each fate, and nuisance."""
+    """Log expression as a sum of programmes: maturation, a transient, one for each fate, nuisance and followers."""
 
-    def __init__(self, n_genes: int, rng: np.random.Generator) -> None:
+    def __init__(self, n_genes: int, n_followers: int, rng: np.random.Generator) -> None:
         n_drivers = max(2, min(20, n_genes // 15))
         self.driver = rng.permutation(["A"] * n_drivers + ["B"] * n_drivers + ["none"] * (n_genes - 2 * n_drivers))
         plain = self.driver == "none"
@@ -153,20 +159,34 @@ class _Genes:
             sizes * rng.normal(size=(len(sizes), n_genes)) * (rng.random((len(sizes), n_genes)) < 0.3) * plain
         )
         self.loadings[2:4] = rng.uniform(1.5, 2.5, n_genes) * (self.driver == np.array([["A"], ["B"]]))
+        self.role = np.where(plain, "none", "leader").astype(object)
+        if 2 * n_followers > plain.sum():
+            raise ValueError(f"`n_followers` is at most {plain.sum() // 2} with {n_genes} genes.")
+        self.loadings = np.pad(self.loadings, ((0, 2), (0, 0)))
+        for side, genes in enumerate(np.flatnonzero(plain)[: 2 * n_followers].reshape(2, -1)):
+            self.driver[genes], self.role[genes], self.base[genes], self.loadings[:, genes] = (
+                "AB"[side],
+                "follower",
+                -1,
+                0,
+            )
+            self.loadings[side - 2, genes] = 3.5
 
     def express(self, state: np.ndarray, velocity: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each gene's share of a cell's counts, and its rate of change."""
         maturity, branch = state[:, 0], state[:, 1]
         sides = np.column_stack([branch, -branch])
+        on, speeds = expit(20 * (sides - FOLLOWS_AT)), [1, -1] * velocity[:, 1:2]
         programmes = np.column_stack(
-            [maturity - 0.5, np.sin(np.pi * maturity), np.logaddexp(0, 4 * sides) / 4, state[:, 2:]]
+            [maturity - 0.5, np.sin(np.pi * maturity), np.logaddexp(0, 4 * sides) / 4, state[:, 2:], on]
         )
         rates = np.column_stack(
             [
                 velocity[:, 0],
                 np.pi * np.cos(np.pi * maturity) * velocity[:, 0],
-                expit(4 * sides) * [1, -1] * velocity[:, 1:2],
+                expit(4 * sides) * speeds,
                 velocity[:, 2:],
+                20 * on * (1 - on) * speeds,
             ]
         )
         shares, change = softmax(self.base + offsets + programmes @ self.loadings, axis=1), rates @ self.loadings

@@ -19,7 +19,7 @@ from flatscvi.evaluation._scorer import LEVEL, N_CELLS, Prediction
 from flatscvi.experiment import Decoder, Join
 from flatscvi.flow import LatentFlowModel
 from flatscvi.lineage import Flow
-from flatscvi.prediction import Members, PredictedCells, Trend
+from flatscvi.prediction import Members, Panel, PredictedCells, Trend
 from flatscvi.vae import FlatSCVI
 
 _MODELS: dict[str, dict] = {
@@ -97,15 +97,15 @@ class Trainer:
     def _predict(self, model: Decoder, embedding: np.ndarray, flow: Flow, target: Target) -> Prediction:
         """Ask as a user would who wants the left-out sample: in its batches, as far as the model knows them."""
         fold, experiment = self.fold, flow.experiment
-        join, course = Join(experiment, None, model), experiment.course(target.condition)
+        panel, course = Panel(Join(experiment, None, model), None, None), experiment.course(target.condition)
         time, key = min(fold.time, course.horizon), fold.study.vae_keys["batch_key"]
         labels: Any = [] if key is None else np.random.default_rng(0).permutation(fold.obs[key].to_numpy()[target.held])
         batches = [label for label in labels[:N_CELLS] if label in model.batches] or None
 
         options = {"group": target.group, "start_time": None if fold.strict else target.start, "extrapolate": True}
-        cells = PredictedCells(flow, join, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)
+        cells = PredictedCells(flow, panel, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)
         members = Members(course, experiment.in_group(target.group).astype(float))
-        trend = Trend(flow.dynamics, join, members, n_cells=N_CELLS, transform_batch=batches, seed=self.seed)
+        trend = Trend(flow.dynamics, panel, members, n_cells=N_CELLS, transform_batch=batches, seed=self.seed)
         band = None
         if trend.has_intervals and time == fold.time:
             band = np.concatenate(trend.band(np.array([time]), LEVEL))

@@ -5,12 +5,15 @@ from flatscvi.experiment._batches import named_batches, strays
 from flatscvi.experiment._cells import Cells, Keys
 from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
-from flatscvi.experiment._match import Join, check_embedding, clusters, in_held_order, locate, read_points, select
+from flatscvi.experiment._join import Join, all_counts
+from flatscvi.experiment._match import check_embedding, clusters, in_held_order, locate, read_points, select
+from flatscvi.experiment._observed import Counts
 from flatscvi.experiment._origin import correction_of, note_embedding
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
     "Cells",
+    "Counts",
     "Course",
     "Decoder",
     "Dynamics",
@@ -20,6 +23,7 @@ __all__ = [
     "Segment",
     "SmoothDecoder",
     "TimeAxis",
+    "all_counts",
     "check_embedding",
     "clusters",
     "correction_of",

@@ -62,6 +62,13 @@ class Decoder(Protocol):
     def time_residuals(self) -> dict[Any, np.ndarray]:
         """What it misses of each time point, by label, as a log ratio for each gene. It may be empty."""
 
+    @property
+    def readout(self) -> Any:
+        """Its :class:`~flatscvi.expression.Readout` of further genes, or None."""
+
+    def batch_codes(self, n_cells: int, transform_batch: Any = None, covariates_of: Any = None) -> np.ndarray:
+        """Return the place in :attr:`batches` of the batch that each of some points is decoded in."""
+
     def get_var_names(self) -> np.ndarray:
         """Return the genes, in order."""
 

@@ -32,8 +32,12 @@ class NegativeBinomial:
         return 2 * root_theta * torch.asinh(mean.clamp_min(1e-30).sqrt() / root_theta)
 
     def sample(self, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw counts."""
+        return self.draw(mean, self.log_theta.exp().numpy(force=True), rng)
+
+    @staticmethod
+    def draw(mean: np.ndarray, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw Poisson counts around gamma-distributed rates."""
-        theta = self.log_theta.exp().numpy(force=True)
         return rng.poisson(rng.gamma(theta, mean / theta))
 
     @staticmethod

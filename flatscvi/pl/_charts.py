@@ -115,8 +115,10 @@ def gene_trends(
     return grid
 
 
-def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Axes:
+def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None, *, max_q: float = 0.05) -> Axes:
     """Plot a heat map of each fate's top driver genes, coloured by their correlation with every fate.
+
+    Only significant drivers are shown, and only the fates that have any. If none has, the plot says so.
 
     Parameters
     ----------
@@ -126,6 +128,8 @@ def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Ax
         How many genes to take from the top of each fate's ranking. A gene that several fates share is shown once.
     ax
         The axes to draw on. By default a new figure is made.
+    max_q
+        The ``qvalue`` under which a gene is significant.
 
     Returns
     -------
@@ -136,7 +140,12 @@ def drivers(table: pd.DataFrame, n_genes: int = 5, ax: Axes | None = None) -> Ax
     >>> table = tl.driver_genes(flow, vae, "cell_type")
     >>> ax = pl.drivers(table, n_genes=3)
     """
-    top, fates = list(dict.fromkeys(table.loc[table["rank"] <= n_genes, "gene"])), list(dict.fromkeys(table["fate"]))
+    best = table[(table["qvalue"] < max_q) & (table["correlation"] > 0)].groupby("fate", sort=False).head(n_genes)
+    if best.empty:
+        (ax := panel(ax, (5, 1))).set_axis_off()
+        ax.text(0.5, 0.5, f"No gene is a significant driver (q < {max_q:g}).", ha="center", transform=ax.transAxes)
+        return ax
+    top, fates = list(dict.fromkeys(best["gene"])), list(dict.fromkeys(best["fate"]))
     grid = table[table["gene"].isin(top)].pivot_table("correlation", "fate", "gene").loc[fates, top]
     ax, limit = panel(ax, (min(3 + 0.2 * len(top), 18), 1.7 + 0.25 * len(fates))), np.abs(grid.to_numpy()).max()
     image = ax.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")

@@ -4,21 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from flatscvi.experiment import Join
 from flatscvi.lineage import Flow
+from flatscvi.prediction._panel import Panel
 
 
 class PredictedCells:
     """A latent population, which can be sequenced at any depth. ``options`` are those of the flow's ``sample``."""
 
-    def __init__(self, flow: Flow, join: Join, time: Any, condition: Any, **options: Any) -> None:
+    def __init__(self, flow: Flow, panel: Panel, time: Any, condition: Any, **options: Any) -> None:
         z, self.sources = flow.sample(time, condition=condition, return_sources=True, **options)
-        self.z, self.time, self._vae = z.astype(np.float32), flow.experiment.axis.resolve(time), join.vae
-        self._residual = join.residual(flow.experiment.course(condition), self.time)
+        self.z, self.time = z.astype(np.float32), flow.experiment.axis.resolve(time)
+        self._panel, self._course = panel, flow.experiment.course(condition)
 
     def means(self, **options: Any) -> np.ndarray:
         """Return cells × genes. ``options`` are those of the VAE's ``decode``."""
-        return self._vae.decode(self.z, log_fold_change=self._residual, **options)
+        return self._panel.decode(self.z, (self._course, self.time), **options)[:, self._panel.asked]
 
     def counts(self, library_size: Any, rng: np.random.Generator, transform_batch: Any = None) -> np.ndarray:
         """Draw counts, with the posterior's spread around each point as well as the likelihood's noise."""

@@ -10,8 +10,9 @@ import pandas as pd
 
 from flatscvi._checks import whole
 from flatscvi._neighbours import nearest
-from flatscvi.experiment import Course, Dynamics, Join
+from flatscvi.experiment import Course, Dynamics
 from flatscvi.prediction._intervals import MIN_TIME_POINTS, half_width
+from flatscvi.prediction._panel import Observed, Panel
 from flatscvi.prediction._pooling import pooled
 from flatscvi.transport import systematic_sample
 
@@ -43,77 +44,78 @@ class Members(NamedTuple):
     weights: np.ndarray  # of each of the experiment's cells
     is_cluster: bool = False  # which a cell can leave, unlike a lineage
 
+    def by_time(self) -> dict[float, np.ndarray]:
+        """Return the arm's cells at each time point that has any members."""
+        populations = zip(self.course.times, self.course.populations, strict=True)
+        if not (found := {time: rows for time, rows in populations if self.weights[rows].any()}):
+            raise ValueError("This arm has no such cells.")
+        return found
+
+    def some(self, rows: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw ``n`` of these cells by their weights."""
+        return rows[systematic_sample(self.weights[rows], n, rng)]
+
+
+def observe(genes: Observed, members: Members, rows: np.ndarray, transform_batch: Any) -> np.ndarray:
+    """Return some cells' observed mean and its variance, as they would be in the batch that is decoded."""
+    mean, variance = genes.moments(rows, members.weights[rows])
+    factor = genes.batch_factor(members.some(rows, BATCH_CELLS, np.random.default_rng(0)), transform_batch)
+    return np.array([mean * factor, variance * factor**2])
+
 
 class Trend:
     """Follows cells from each time point that has any, in one batch. They count for less the further they go."""
 
     def __init__(
-        self, dynamics: Dynamics, join: Join, members: Members, *, n_cells: int, transform_batch: Any, seed: int | None
+        self,
+        dynamics: Dynamics,
+        panel: Panel,
+        members: Members,
+        *,
+        n_cells: int,
+        transform_batch: Any,
+        seed: int | None,
     ) -> None:
-        self._dynamics, self._join, self._members, self._batch = dynamics, join, members, transform_batch
-        course, weights, self._rng = members.course, members.weights, np.random.default_rng(seed)
-        found = {t: rows for t, rows in zip(course.times, course.populations, strict=True) if weights[rows].any()}
-        if not found:
-            raise ValueError("This arm has no such cells.")
+        self._dynamics, self._panel, self._members, self._batch = dynamics, panel, members, transform_batch
+        found, rng, self._cells = members.by_time(), np.random.default_rng(seed), panel.join.cells
         self.knots, self._rows = np.array(list(found)), list(found.values())
-        self._followed = [self._some(rows, whole("n_cells", n_cells)) for rows in self._rows]
+        self._followed = [members.some(rows, whole("n_cells", n_cells), rng) for rows in self._rows]
         self._pace = (np.arange(n_cells) + 0.5) / n_cells
-
-    def _some(self, rows: np.ndarray, n: int) -> np.ndarray:
-        return rows[systematic_sample(self._members.weights[rows], n, self._rng)]
 
     def _pushed(self, k: int, time: float) -> np.ndarray:
         """Return the mean counts at ``time`` of the cells that are followed from knot ``k``."""
-        join, (course, _, is_cluster) = self._join, self._members
-        z = self._dynamics.carry(join.cells.z[self._followed[k]], course, self.knots[k], time, self._pace)
-        options = {"transform_batch": self._batch, "log_fold_change": join.residual(course, time)}
-        means = join.vae.decode(z.astype(np.float32), seed=k, posterior_spread=True, **options)
+        course, _, is_cluster = self._members
+        z = self._dynamics.carry(self._cells.z[self._followed[k]], course, self.knots[k], time, self._pace)
+        means = self._panel.decode(z, (course, time), seed=k, posterior_spread=True, transform_batch=self._batch)
         return np.average(means, axis=0, weights=self._still_inside(z, time) if is_cluster else None)
 
     def _still_inside(self, z: np.ndarray, time: float) -> np.ndarray:
         place = np.interp(time, self.knots, range(len(self.knots)))
         sides = [self._rows[k] for k in range(floor(place), ceil(place) + 1)]
         real = np.concatenate([rows[:: 1 + len(rows) // VOTING_CELLS] for rows in sides])
-        return self._members.weights[real[nearest(self._join.cells.z[real], VOTERS, z)[1]]].mean(axis=1) + 1e-3
+        return self._members.weights[real[nearest(self._cells.z[real], VOTERS, z)[1]]].mean(axis=1) + 1e-3
 
     @cached_property
     def _at_knots(self) -> np.ndarray:
         return np.array([self._pushed(k, time) for k, time in enumerate(self.knots)], dtype=float)
 
     def means(self, times: np.ndarray) -> np.ndarray:
-        """Return times × genes. A time before the cells are first seen, or after they are last, gives NaN."""
+        """Return times × the panel's columns. A time outside those at which the cells are seen gives NaN."""
         knots, until = self.knots, np.minimum(times, self._members.course.times[-1])
         nearness = np.array([np.interp(until, knots, row, left=0, right=0) for row in np.eye(len(knots))])
-        means = np.zeros((len(times), len(self._join.genes)))
+        means = np.zeros((len(times), self._at_knots.shape[1]))
         for k, place in zip(*np.nonzero(nearness), strict=True):
             own = self._at_knots[k] if times[place] == knots[k] else self._pushed(k, times[place])
             means[place] += nearness[k, place] * own
         means *= nearness.T @ (pooled(knots, self._at_knots) / np.maximum(self._at_knots, 1e-30))
         return np.where(nearness.any(axis=0)[:, None], means, np.nan)
 
-    def _observe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return some cells' observed mean and its variance, as they would be in the batch that is decoded."""
-        join, vae = self._join, self._join.vae
-        mean, variance = join.moments(rows, self._members.weights[rows])
-        if vae.is_corrected and (like := join.covariates_of(some := self._some(rows, BATCH_CELLS))) is not None:
-            z = join.cells.z[some].astype(np.float32)
-            there, here = vae.decode(z, transform_batch=self._batch), vae.decode(z, covariates_of=like)
-            factor = there.mean(axis=0) / np.maximum(here.mean(axis=0), 1e-30)
-            return mean * factor, variance * factor**2
-        return mean, variance
-
-    @cached_property
-    def _moments(self) -> np.ndarray:
-        return np.array([self._observe(rows) for rows in self._rows]).swapaxes(0, 1)
-
-    @property
-    def observed(self) -> np.ndarray:
-        """The cells' observed mean counts, knots × genes."""
-        return self._moments[0]
+    def _observe(self, rows: np.ndarray) -> np.ndarray:
+        return observe(self._panel, self._members, rows, self._batch)
 
     def _between_samples(self, rows: np.ndarray) -> np.ndarray | None:
         """Return the variance of a time point's root mean that its replicates show, if it has any."""
-        weights, sample = self._members.weights, pd.factorize(self._join.cells.sample[rows])[0]
+        weights, sample = self._members.weights, pd.factorize(self._cells.sample[rows])[0]
         samples = [rows[sample == code] for code in np.unique(sample)]
         samples = [own for own in samples if weights[own].sum() > (MIN_SAMPLE_CELLS - 1) * weights[own].max()]
         if len(samples) < 2:
@@ -128,7 +130,7 @@ class Trend:
         return len(self.knots) >= MIN_TIME_POINTS
 
     def band(self, times: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the means, and the two ends of their intervals, each times × genes."""
+        """Return the means, and the two ends of their intervals, each times × the panel's columns."""
         if not 0 < level < 1:
             raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
         means, widths = self.means(times), np.full((len(times), 1), np.nan)
@@ -139,7 +141,7 @@ class Trend:
                 stacklevel=3,
             )
         else:
-            observed, variance = self._moments
+            observed, variance = np.array([self._observe(rows) for rows in self._rows]).swapaxes(0, 1)
             roots, between = np.sqrt(observed), [self._between_samples(rows) for rows in self._rows]
             counting = variance / (4 * observed + 4 * np.sqrt(variance))
             noise = np.array([n if b is None else np.maximum(n, b) for n, b in zip(counting, between, strict=True)])

@@ -33,7 +33,13 @@ class Findings:
     fates: pd.DataFrame | None = None  # of every cell: NaN after the end time
     fates_sd: pd.DataFrame | None = None
     drivers: pd.DataFrame | None = None
+    knock_outs: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
+
+    @property
+    def significant(self) -> pd.DataFrame | None:
+        """The drivers that pass."""
+        return None if self.drivers is None else self.drivers.query("qvalue < 0.05 and correlation > 0")
 
     @classmethod
     def collect(
@@ -42,6 +48,8 @@ class Findings:
         vae: FlatDecoder,
         *,
         question: Question | None,
+        driver_options: dict[str, Any],
+        knock_out: Any,
         n_resamples: int | None,
         reference: Any,
         holdout: pd.DataFrame | None,
@@ -58,7 +66,9 @@ class Findings:
 
         fates = tl.fate_probabilities(flow, **vars(question), n_resamples=n_resamples)
         found.fates, found.fates_sd = (for_all(fates), None) if n_resamples is None else map(for_all, fates[:2])
-        found.drivers = tl.driver_genes(flow, vae, **vars(question))
+        found.drivers = tl.driver_genes(flow, vae, **vars(question) | driver_options)
+        if knock_out:
+            found.knock_outs = tl.screen(flow, vae, knock_out=knock_out, **vars(question))
         own, times = cells.condition[rows] == reference, cells.time[rows]
         if len(arms) > 1 and np.isin(times[~own & (times > times.min())], times[own]).any():
             found.comparison = tl.compare_fates(flow, reference=reference, **vars(question))

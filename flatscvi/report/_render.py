@@ -42,7 +42,12 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     starts = cells.z[rng.permutation(course.populations[0])[:60]]
     steps = np.interp(np.linspace(0, len(course.segments), 40), range(len(course.times)), course.times)
     prediction = tl.predict(
-        flow, vae, float(f"{widest.start + widest.gap / 2:.6g}"), n_cells=500, condition=findings.reference
+        flow,
+        vae,
+        float(f"{widest.start + widest.gap / 2:.6g}"),
+        n_cells=500,
+        condition=findings.reference,
+        gene_list=[0],
     )
 
     color = None if findings.question is None else findings.question.cluster_key
@@ -62,7 +67,6 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     images = {name: _image(axes) for name, axes in plots.items()} | _fate_images(findings, light)
     if findings.holdout is not None:
         images["holdout"] = _image(pl.holdout(findings.holdout))
-    drivers = findings.drivers
     labels = pd.Series(adata.obs[experiment.keys.time_key].astype(str).to_numpy())
     environment = Environment(loader=PackageLoader("flatscvi.report", ""), autoescape=True)
     return environment.get_template("report.html.jinja").render(
@@ -73,9 +77,10 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         reference=findings.reference,
         flatness=vae.get_flatness_summary(n_pairs=100),
         images=images,
-        drivers=None
-        if drivers is None
-        else drivers[drivers["rank"] <= 10].groupby("fate", sort=False)["gene"].agg(list),
+        drivers=_driver_rows(findings),
+        knock_outs=None
+        if findings.knock_outs is None
+        else list(findings.knock_outs.query("pvalue < 0.05").itertuples()),
         notes=[] if findings.comparison is None else [note for note in findings.comparison["note"].unique() if note],
         holdout=None if findings.holdout is None else tl.summarize_holdout(findings.holdout),
         versions={name: version(name) for name in PACKAGES},
@@ -83,24 +88,42 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     )
 
 
+def _driver_rows(findings: Findings) -> list[tuple] | None:
+    """Return each fate, its cells, its number of significant drivers, and the best of them."""
+    if findings.drivers is None or (passed := findings.significant) is None:
+        return None
+    sizes = findings.drivers.groupby("fate", sort=False)["n_cells"].first()
+    genes = {fate: passed.loc[passed["fate"] == fate, "gene"].tolist() for fate in sizes.index}
+    return [(fate, n_cells, len(genes[fate]), genes[fate][:10]) for fate, n_cells in sizes.items()]
+
+
 def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     flow, vae, arm = findings.flow, findings.vae, findings.reference
-    if findings.question is None or findings.fates is None or findings.drivers is None:
+    if (
+        findings.question is None
+        or findings.fates is None
+        or findings.drivers is None
+        or (passed := findings.significant) is None
+    ):
         return {}
     key, asked = findings.question.cluster_key, vars(findings.question) | {"condition": arm}
     common = findings.fates.mean().nlargest(MAX_FATES).index
     drivers = findings.drivers[findings.drivers["fate"].isin(common)]
     reached = tl.fate_probabilities(flow, **asked).any()
-    shown = [fate for fate in common if reached.get(fate) and (drivers["fate"] == fate).any()][:4]
-    genes = list(dict.fromkeys(drivers.loc[(drivers["rank"] == 1) & drivers["fate"].isin(shown), "gene"]))
+    shown = [fate for fate in common if reached.get(fate) and (passed["fate"] == fate).any()][:4]
+    best = passed[
+        passed["fate"].isin(shown) & passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)
+    ]  # sets have no trend here
+    genes = list(dict.fromkeys(best.groupby("fate", sort=False)["gene"].first()))
     images = {
         "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
         "sankey": _image(
             pl.sankey(tl.cluster_flows(flow, key, condition=arm, diffusion=findings.question.diffusion), light, key)
         ),
-        "drivers": _image(pl.drivers(drivers)),
     }
-    if shown:
+    if passed["fate"].isin(common).any():
+        images["drivers"] = _image(pl.drivers(drivers))
+    if genes:
         level = 0.9 if len(flow.experiment.course(arm).times) > 2 else None
         options: dict[str, Any] = {"times": 25, "n_cells": 200, "level": level}
         trends = {fate: tl.gene_trends(flow, vae, genes, fate=fate, **options, **asked) for fate in shown}

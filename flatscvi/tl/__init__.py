@@ -7,7 +7,7 @@ from flatscvi.tl._cellrank import cellrank_kernel
 from flatscvi.tl._drivers import driver_genes
 from flatscvi.tl._fates import cluster_flows, fate_probabilities, transition_table
 from flatscvi.tl._genes import gene_velocity
-from flatscvi.tl._perturb import perturb
+from flatscvi.tl._perturb import perturb, screen
 from flatscvi.tl._predict import predict, transfer_labels
 from flatscvi.tl._relatives import ancestors, descendants
 from flatscvi.tl._spread import Spread
@@ -32,6 +32,7 @@ __all__ = [
     "perturb",
     "predict",
     "predict_expression",
+    "screen",
     "summarize_holdout",
     "transfer_labels",
     "transition_table",

@@ -1,17 +1,17 @@
 """What a treatment changed. Cells of one sample are not independent, so intervals are over samples."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatscvi._checks import one_of, positions
+from flatscvi._checks import one_of
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow, Lineage, shares
-from flatscvi.tl._models import joined
+from flatscvi.tl._models import panel_of
 from flatscvi.tl._outcomes import Fates
 
 MIN_SAMPLES = 3
@@ -141,7 +141,7 @@ def compare_trends(
     flow: Flow,
     vae: Decoder,
     reference: Any,
-    gene_list: Sequence[str] | None = None,
+    gene_list: Any = None,
     cluster_key: str | None = None,
     fate: Any = None,
     level: float = 0.95,
@@ -159,7 +159,7 @@ def compare_trends(
     Parameters
     ----------
     flow, vae, gene_list, cluster_key, fate, end_time, fates
-        As for :func:`gene_trends`.
+        As for :func:`observed_trends`.
     reference, level, diffusion, seed
         As for :func:`compare_fates`.
 
@@ -169,8 +169,7 @@ def compare_trends(
     genes.
     """
     _check_arms(flow, reference)
-    join = joined(flow, vae)
-    genes = positions(gene_list, join.genes, "genes")
+    panel = panel_of(flow, vae, gene_list, everything=True)
     end_time = None if end_time is None else flow.experiment.axis.resolve(end_time)
     if is_lineage := not (cluster_key is None and fate is None and fates is None):
         found, column = Fates.read_one(flow, cluster_key, fate, fates, end_time, reference)
@@ -178,7 +177,7 @@ def compare_trends(
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = chances(rows, k)[:, column] if is_lineage else np.ones(len(rows))
-        return join.moments(rows, weights)[0][genes] if weights.any() else None
+        return panel.moments(rows, weights)[0][panel.asked] if weights.any() else None
 
-    features = join.genes[genes].rename("gene")
+    features = panel.names.rename("gene")
     return _compare(flow, reference, summarise, features=features, level=level, end_time=end_time)

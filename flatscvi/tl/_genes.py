@@ -1,18 +1,20 @@
 """How fast genes change along the flow."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from flatscvi._checks import fits_in_memory, positions
+from flatscvi._checks import fits_in_memory
 from flatscvi.experiment import SmoothDecoder
 from flatscvi.lineage import Flow
-from flatscvi.tl._models import joined, selected
+from flatscvi.tl._models import panel_of, selected
+
+CHUNK_CELLS = 4096
 
 
 def gene_velocity(
-    flow: Flow, vae: SmoothDecoder, indices: Any = None, gene_list: Sequence[str] | None = None, condition: Any = None
+    flow: Flow, vae: SmoothDecoder, indices: Any = None, gene_list: Any = None, condition: Any = None
 ) -> pd.DataFrame:
     """Return how fast each gene changes in each cell: its latent velocity, decoded in its own batch.
 
@@ -23,7 +25,7 @@ def gene_velocity(
     indices
         Names, positions or a mask of the flow's cells. By default all.
     gene_list
-        By default all genes.
+        Genes, or sets, as for :func:`gene_trends`.
     condition
         Put all the cells in this arm.
 
@@ -36,10 +38,12 @@ def gene_velocity(
     >>> tl.gene_velocity(flow, vae, gene_list=["gene_0", "gene_1"]).shape
     (600, 2)
     """
-    join = joined(flow, vae)
-    cells, rows = join.cells, selected(flow, indices)
-    genes = positions(gene_list, join.genes, "genes")
-    fits_in_memory((len(rows), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
+    panel, rows = panel_of(flow, vae, gene_list), selected(flow, indices)
+    shape, cells = (len(rows), len(panel.names)), flow.experiment.cells
+    fits_in_memory(shape, 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
     velocity = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)
-    change = vae.decode_velocity(cells.z[rows], velocity, gene_list=genes, covariates_of=join.covariates_of(rows))
-    return pd.DataFrame(change, cells.index[rows], join.genes[genes], copy=False)
+    change, like = np.empty(shape, np.float32), panel.join.covariates_of(rows)
+    for part in (slice(start, start + CHUNK_CELLS) for start in range(0, len(rows), CHUNK_CELLS)):
+        found = panel.velocity(cells.z[rows[part]], velocity[part], None if like is None else like[part])
+        change[part] = found[:, panel.asked]
+    return pd.DataFrame(change, cells.index[rows], panel.names, copy=False)

@@ -8,6 +8,7 @@ import pandas as pd
 from flatscvi import experiment
 from flatscvi.experiment import Decoder, Join
 from flatscvi.lineage import Flow
+from flatscvi.prediction import Panel
 
 
 def joined(flow: Flow, vae: Decoder) -> Join:
@@ -15,6 +16,11 @@ def joined(flow: Flow, vae: Decoder) -> Join:
     if isinstance(flow, Decoder) or not isinstance(vae, Decoder):
         raise ValueError("Pass the LatentFlowModel first and the FlatSCVI model second.")
     return Join(flow.experiment, flow.adata, vae)
+
+
+def panel_of(flow: Flow, vae: Decoder, gene_list: Any, everything: bool = False) -> Panel:
+    """Return the genes that are asked for, with the means to observe and decode them."""
+    return Panel(joined(flow, vae), flow.adata, gene_list, everything)
 
 
 def selected(flow: Flow, selection: Any) -> np.ndarray:

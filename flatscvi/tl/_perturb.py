@@ -1,27 +1,85 @@
 """In-silico knock-out and over-expression."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from flatscvi._checks import positions
+from flatscvi._checks import as_list, some, whole
 from flatscvi._counts import normalised, row_sums
 from flatscvi.experiment import Course, Decoder
+from flatscvi.expression import Features, read_features
 from flatscvi.lineage import Flow, shares
 from flatscvi.tl._models import cells_until, joined, selected
 from flatscvi.tl._outcomes import Fates, without_unused
 
 HIGH_PERCENTILE = 99
+LEVEL_CELLS = 5000  # from which that is taken
+SCREENED_CELLS = 1000
+
+
+class _Bench:
+    """Some cells, whose counts can be changed and whose fates can then be read again."""
+
+    def __init__(self, flow: Flow, vae: Decoder, found: Fates, indices: Any, condition: Any, **chain: Any) -> None:
+        self.flow, self.join, self.found, self._condition, self._chain = (
+            flow,
+            joined(flow, vae),
+            found,
+            condition,
+            chain,
+        )
+        times, rows = flow.experiment.cells.time, cells_until(flow, found.end_time, condition)
+        end = times[rows].max()
+        self.rows = rows[times[rows] < end] if indices is None else selected(flow, indices)
+        if (times[self.rows] > end).any():
+            raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
+        self._outcomes: dict[Any, tuple] = {}
+
+    def read(self, genes: Any) -> Features:
+        """Read genes or sets, which the encoder must see."""
+        held, own = getattr(self.flow.adata, "var_names", []), self.join.genes
+        if not isinstance(genes, Mapping) and (unseen := [g for g in as_list(genes) if g in held and g not in own]):
+            raise ValueError(
+                f"The VAE was not trained on {some(unseen)}, so changing their counts moves no cell. Choose its genes "
+                "with `pp.select_genes(adata, keep=[...])`, and train again."
+            )
+        return read_features(genes, own)
+
+    @cached_property
+    def high(self) -> np.ndarray:
+        """Each gene's high share of a cell's counts."""
+        spread = np.arange(0, n := len(self.join.cells.z), 1 + n // LEVEL_CELLS)
+        levels = np.vstack([normalised(block, 1).toarray() for _, block in self.join.counts(spread)])
+        return np.percentile(levels, HIGH_PERCENTILE, axis=0)
+
+    def chances(self, counts: Any, rows: np.ndarray, off: Any = (), on: Any = ()) -> np.ndarray:
+        """Return the fates of the cells ``rows``, which have these counts, once some genes are off and some on."""
+        changed = counts.toarray()
+        changed[:, list(off)] = 0
+        if len(on):
+            changed[:, on] = np.maximum(changed[:, on], np.round(np.outer(row_sums(counts), self.high[on])).clip(1))
+        z = self.join.vae.encode(changed, covariates_of=self.join.covariates_of(rows))
+
+        def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
+            if course.condition not in self._outcomes:
+                lineage = self.flow.get_lineage(course.condition, **self._chain)
+                self._outcomes[course.condition] = lineage, self.found.outcomes(lineage)
+            (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
+            return shares(lineage.near(z[places], rows[places], k) @ totals[k])
+
+        return self.flow.experiment.evaluate_cells(read, rows, z=np.arange(len(rows)), condition=self._condition)
 
 
 def perturb(
     flow: Flow,
     vae: Decoder,
     cluster_key: str | None = None,
-    knock_out: Sequence[str] | str | None = None,
-    overexpress: Sequence[str] | str | None = None,
+    knock_out: Any = None,
+    overexpress: Any = None,
     indices: Any = None,
     condition: Any = None,
     diffusion: float | None = None,
@@ -33,14 +91,15 @@ def perturb(
     """Change genes' counts, encode the cells again, and return the shift in their fate probabilities.
 
     This generates hypotheses. The models know which cells resemble which, not what a gene does: a marker of a fate
-    shifts it as a cause would, and the gene's targets do not respond.
+    shifts it as a cause would, and the gene's targets do not respond. :func:`screen` says whether a shift is
+    more than any such gene would give.
 
     Parameters
     ----------
     flow, vae, cluster_key
         The trained models, and the ``obs`` column of clusters.
     knock_out
-        Genes whose counts become 0.
+        Genes, or a mapping of sets of them, whose counts all become 0.
     overexpress
         Genes raised to their 99th percentile over cells, at each cell's own depth, and to at least one count.
     indices
@@ -52,40 +111,88 @@ def perturb(
     -------
     Cells × fates: the probability after the change less that before. Average it over the cells of interest.
     """
-    join, found = joined(flow, vae), Fates.read(flow, cluster_key, fates, end_time)
-    experiment, cells = flow.experiment, join.cells
-    off, on = (np.empty(0, int) if g is None else positions(g, join.genes, "genes") for g in (knock_out, overexpress))
+    found = Fates.read(flow, cluster_key, fates, end_time)
+    bench = _Bench(flow, vae, found, indices, condition, diffusion=diffusion, seed=seed)
+    off, on = (np.empty(0, int) if genes is None else bench.read(genes).genes for genes in (knock_out, overexpress))
     if not len(off) + len(on) or np.isin(off, on).any():
         raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
-    rows = cells_until(flow, found.end_time, condition)
-    end = cells.time[rows].max()
-    rows = rows[cells.time[rows] < end] if indices is None else selected(flow, indices)
-    if (cells.time[rows] > end).any():
-        raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
+    parts = ((bench.rows[part], block) for part, block in bench.join.counts(bench.rows))
+    shifts = np.vstack([bench.chances(block, rows, off, on) - bench.chances(block, rows) for rows, block in parts])
+    return without_unused(pd.DataFrame(shifts, flow.experiment.cells.index[bench.rows], found.columns))
 
-    spread = np.arange(0, len(cells.z), 1 + len(cells.z) // 20_000)
-    levels = np.vstack([normalised(block, 1)[:, on].toarray() for _, block in join.counts(spread)])
-    high, before, after = np.percentile(levels, HIGH_PERCENTILE, axis=0), [], []
-    for part, block in join.counts(rows):
-        changed, like = block.toarray(), join.covariates_of(rows[part])
-        changed[:, off] = 0
-        changed[:, on] = np.maximum(changed[:, on], np.maximum(1, np.round(high * row_sums(block)[:, None])))
-        before.append(vae.encode(block, covariates_of=like))
-        after.append(vae.encode(changed, covariates_of=like))
 
-    outcomes: dict[Any, tuple] = {}
+def screen(
+    flow: Flow,
+    vae: Decoder,
+    cluster_key: str | None = None,
+    knock_out: Any = None,
+    overexpress: Any = None,
+    *,
+    n_controls: int = 50,
+    indices: Any = None,
+    condition: Any = None,
+    diffusion: float | None = None,
+    end_time: Any = None,
+    fates: Any = None,
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Perturb genes one at a time, and compare each shift in fate with those from random genes of like expression.
 
-    def chances(z: np.ndarray, like: np.ndarray, course: Course, time: float) -> np.ndarray:
-        if course.condition not in outcomes:
-            lineage = flow.get_lineage(course.condition, diffusion=diffusion, seed=seed)
-            outcomes[course.condition] = lineage, found.outcomes(lineage)
-        (lineage, totals), k = outcomes[course.condition], course.knot(time)
-        return shares(lineage.near(z, like, k) @ totals[k])
+    Any change of counts moves a cell a little. A shift that stands out says that the gene marks the fate in a way that
+    its neighbours in abundance don't. As with :func:`perturb`, it does not show that the gene causes it.
 
-    old, new = np.vstack(before), np.vstack(after)
+    Parameters
+    ----------
+    flow, vae, cluster_key
+        The trained models, and the ``obs`` column of clusters.
+    knock_out, overexpress
+        Genes, each of which is changed alone, as in :func:`perturb`. Or a mapping from names to sets of genes, each of
+        which is changed together.
+    n_controls
+        Random genes, or sets, to compare each with. They are drawn from those nearest in mean count.
+    indices
+        Cells to change, of which at most 1,000 are used. By default all of the arm's before the end time.
+    condition, diffusion, end_time, fates, seed
+        As for :func:`fate_probabilities`.
 
-    def shift(places: np.ndarray, course: Course, time: float) -> np.ndarray:
-        return chances(new[places], rows[places], course, time) - chances(old[places], rows[places], course, time)
+    Returns
+    -------
+    A row per ``gene``, ``change`` and ``fate``, with the cells' mean ``shift`` in that fate's probability; the
+    ``control_mean`` and ``control_sd`` of the controls' shifts; ``z``, the difference over that SD; and ``pvalue``, the
+    share of controls that are as far from their mean, which is at least 1 / (1 + ``n_controls``).
 
-    shifts = experiment.evaluate_cells(shift, rows, z=np.arange(len(rows)), condition=condition)
-    return without_unused(pd.DataFrame(shifts, cells.index[rows], found.columns))
+    Examples
+    --------
+    >>> table = tl.screen(flow, vae, "cell_type", knock_out={"pair": ["gene_0", "gene_1"]}, n_controls=10)
+    """
+    found, rng = Fates.read(flow, cluster_key, fates, end_time), np.random.default_rng(seed)
+    bench = _Bench(flow, vae, found, indices, condition, diffusion=diffusion, seed=seed)
+    asked = {
+        name: bench.read(g) for name, g in {"knock_out": knock_out, "overexpress": overexpress}.items() if g is not None
+    }
+    if not asked:
+        raise ValueError("Name at least one gene, in `knock_out` or `overexpress`.")
+    rows = np.sort(rng.permutation(bench.rows)[:SCREENED_CELLS])
+    counts = sparse.vstack([block for _, block in bench.join.counts(rows)], format="csr")
+    level, before = np.log(normalised(counts, 1).mean(axis=0).A1 + 1e-9), bench.chances(counts, rows).mean(axis=0)
+
+    tables = {}
+    for change, (names, members) in asked.items():
+        for name, genes in zip(names, np.split(members.indices, members.indptr[1:-1]), strict=True):
+            sets = [genes, *_controls(genes, level, whole("n_controls", n_controls, 2), rng)]
+            changes = ({"off" if change == "knock_out" else "on": own} for own in sets)
+            shift, *controls = (bench.chances(counts, rows, **own).mean(axis=0) - before for own in changes)
+            mean, sd = np.mean(controls, axis=0), np.std(controls, axis=0, ddof=1)
+            as_far = (np.abs(controls - mean) >= np.abs(shift - mean)).sum(axis=0)
+            columns = {"shift": shift, "control_mean": mean, "control_sd": sd, "z": (shift - mean) / (sd + 1e-12)}
+            table = pd.DataFrame(columns | {"pvalue": (1 + as_far) / len(sets)}, found.columns)
+            tables[name, change] = table if before[-1] else table[:-1]
+    return pd.concat(tables, names=["gene", "change", "fate"]).reset_index()
+
+
+def _controls(genes: np.ndarray, level: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """Return ``n`` sets, which hold for each of ``genes`` one of the other genes that are nearest in ``level``."""
+    if not len(others := np.setdiff1d(range(len(level)), genes)):
+        raise ValueError("No gene is left to compare with.")
+    near = others[np.argsort(np.abs(level[genes, None] - level[others]), axis=1)[:, :n]]
+    return np.column_stack([np.resize(rng.permutation(pool), n) for pool in near])

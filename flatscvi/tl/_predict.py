@@ -13,7 +13,7 @@ from flatscvi._checks import as_list, fits_in_memory, obs_column, points, whole
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
 from flatscvi.prediction import PredictedCells
-from flatscvi.tl._models import clusters, joined
+from flatscvi.tl._models import clusters, panel_of
 
 
 def predict(
@@ -29,6 +29,7 @@ def predict(
     relatives_of: Any = None,
     seed: int | None = 0,
     *,
+    gene_list: Any = None,
     extrapolate: bool = False,
 ) -> AnnData:
     """Predict the cells, with counts, at any time within the observed range, or shortly after it.
@@ -43,6 +44,8 @@ def predict(
         Which population, as in :meth:`flatscvi.LatentFlowModel.sample`.
     transform_batch, library_size
         How it is sequenced, as in :meth:`flatscvi.FlatSCVI.decode`.
+    gene_list
+        Genes, or sets, as for :func:`gene_trends`. ``library_size`` is the total of the VAE's own genes.
     seed
         Seed of the cells and their counts.
 
@@ -57,14 +60,14 @@ def predict(
     >>> tl.predict(flow, vae, time=3.5, n_cells=200).shape
     (200, 40)
     """
-    join, rng = joined(flow, vae), np.random.default_rng(seed)
+    panel, rng = panel_of(flow, vae, gene_list), np.random.default_rng(seed)
     if n_cells is not None:
         fits_in_memory(
-            (whole("n_cells", n_cells), len(join.genes)), 12, "Lower `n_cells`, and repeat with other seeds."
+            (whole("n_cells", n_cells), len(panel.names)), 12, "Lower `n_cells`, and repeat with other seeds."
         )
     population = {"n_cells": n_cells, "group": group, "start_time": start_time, "relatives_of": relatives_of}
-    predicted = PredictedCells(flow, join, time, condition, **population, extrapolate=extrapolate, seed=rng)
-    z, sources, cells = predicted.z, predicted.sources, join.cells
+    predicted = PredictedCells(flow, panel, time, condition, **population, extrapolate=extrapolate, seed=rng)
+    z, sources, cells = predicted.z, predicted.sources, panel.join.cells
     counts = sparse.csr_matrix(predicted.counts(library_size, rng, transform_batch))
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
@@ -79,7 +82,7 @@ def predict(
     return AnnData(
         counts,
         obs=obs,
-        var=pd.DataFrame(index=join.genes),
+        var=pd.DataFrame(index=panel.names),
         layers={_keys.MEAN: predicted.means(library_size=library_size, transform_batch=transform_batch)},
         obsm={flow.experiment.keys.latent_key: z},
     )

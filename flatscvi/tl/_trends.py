@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flatscvi._checks import as_list, one_of, positions, whole
-from flatscvi.experiment import Decoder
+from flatscvi._checks import as_list, one_of, whole
+from flatscvi.experiment import Decoder, all_counts
 from flatscvi.lineage import Flow
-from flatscvi.prediction import Band, Members, Trend
-from flatscvi.tl._models import clusters, joined
+from flatscvi.prediction import Band, Members, Observed, Trend, observe
+from flatscvi.tl._models import clusters, panel_of
 from flatscvi.tl._outcomes import Fates
 
 
@@ -53,7 +53,7 @@ def predict_expression(
     time: Any,
     level: float = 0.9,
     *,
-    gene_list: Sequence[str] | None = None,
+    gene_list: Any = None,
     cluster_key: str | None = None,
     fate: Any = None,
     cluster: Any = None,
@@ -105,7 +105,7 @@ def predict_expression(
 def gene_trends(
     flow: Flow,
     vae: Decoder,
-    gene_list: Sequence[str] | None = None,
+    gene_list: Any = None,
     cluster_key: str | None = None,
     fate: Any = None,
     times: Sequence[Any] | int = 50,
@@ -132,7 +132,8 @@ def gene_trends(
     flow, vae
         The trained flow, and the model that gave its embedding.
     gene_list
-        By default all genes.
+        Genes, or a mapping from names to sets of genes, whose counts are summed. Any gene of the flow's data will do.
+        By default all that the VAE was trained on, or has a read-out of.
     cluster_key, fate
         Follow a lineage: the ancestors of this fate. It is a cluster, a list of clusters, chosen cells, or a name in
         ``fates``. By default all cells.
@@ -163,11 +164,10 @@ def gene_trends(
     >>> trends = tl.gene_trends(flow, vae, ["gene_0"], "cell_type", "A", times=[0, 4, 8])
     >>> mean, low, high = tl.gene_trends(flow, vae, ["gene_0"], times=5, level=0.9)
     """
-    join = joined(flow, vae)
-    genes = positions(gene_list, join.genes, "genes")
+    panel = panel_of(flow, vae, gene_list)
     lineage = {"cluster_key": cluster_key, "fate": fate, "fates": fates, "end_time": end_time, "diffusion": diffusion}
     members = _members(flow, **lineage, cluster=cluster, condition=condition, group=group, seed=seed)
-    trend = Trend(flow.dynamics, join, members, n_cells=n_cells, transform_batch=transform_batch, seed=seed)
+    trend = Trend(flow.dynamics, panel, members, n_cells=n_cells, transform_batch=transform_batch, seed=seed)
     course, knots = members.course, trend.knots
     if isinstance(times, int | np.integer):
         end = course.horizon if extrapolate and knots[-1] == course.times[-1] else knots[-1]
@@ -175,15 +175,15 @@ def gene_trends(
     grid = np.unique([course.check(flow.experiment.axis.resolve(time), extrapolate) for time in times])
 
     def frame(values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values[:, genes], pd.Index(grid, name="time"), join.genes[genes])
+        return pd.DataFrame(values[:, panel.asked], pd.Index(grid, name="time"), panel.names)
 
     return frame(trend.means(grid)) if level is None else Band(*map(frame, trend.band(grid, level)))
 
 
 def observed_trends(
     flow: Flow,
-    vae: Decoder,
-    gene_list: Sequence[str] | None = None,
+    vae: Decoder | None = None,
+    gene_list: Any = None,
     cluster_key: str | None = None,
     fate: Any = None,
     condition: Any = None,
@@ -195,6 +195,7 @@ def observed_trends(
     transform_batch: Any = None,
     end_time: Any = None,
     fates: Any = None,
+    layer: str | None = None,
 ) -> pd.DataFrame:
     """Return what :func:`gene_trends` should pass through: the same cells' mean observed counts.
 
@@ -202,18 +203,24 @@ def observed_trends(
 
     Parameters
     ----------
-    flow, vae, gene_list, cluster_key, fate, condition, diffusion, seed
+    flow, vae
+        The trained flow. Without a VAE, counts are scaled to the cells' median total over all genes.
+    gene_list
+        Genes, or sets, as for :func:`gene_trends`. By default every gene of the flow's data.
+    cluster_key, fate, condition, diffusion, seed, cluster, group, transform_batch, end_time, fates
         As for :func:`gene_trends`.
-    cluster, group, transform_batch, end_time, fates
-        As for :func:`gene_trends`.
+    layer
+        Without a VAE, the layer with the counts, if they are in neither ``X`` nor ``layers["counts"]``.
 
     Returns
     -------
     The time points at which there are such cells × genes.
     """
-    join = joined(flow, vae)
-    genes = positions(gene_list, join.genes, "genes")
+    if isinstance(vae, Decoder):
+        genes: Observed = panel_of(flow, vae, gene_list, everything=True)
+    else:
+        genes = Observed(all_counts(flow.experiment, flow.adata, vae, layer), gene_list)
     lineage = {"cluster_key": cluster_key, "fate": fate, "fates": fates, "end_time": end_time, "diffusion": diffusion}
     members = _members(flow, **lineage, cluster=cluster, condition=condition, group=group, seed=seed)
-    trend = Trend(flow.dynamics, join, members, n_cells=1, transform_batch=transform_batch, seed=seed)
-    return pd.DataFrame(trend.observed[:, genes], pd.Index(trend.knots, name="time"), join.genes[genes])
+    means = {t: observe(genes, members, rows, transform_batch)[0, genes.asked] for t, rows in members.by_time().items()}
+    return pd.DataFrame(list(means.values()), pd.Index(list(means), name="time"), genes.names)

@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
+from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data import fields
 from torch import Tensor
 
 from flatscvi._checks import as_list, fits_in_memory, obs_column, one_of, points, positions, some, whole
-from flatscvi._counts import by_rows, chunks, digest, read_rows
+from flatscvi._counts import by_rows, chunks, digest, read_rows, row_sums
 from flatscvi._labels import plain_map
 from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
-from flatscvi.experiment import TimeAxis
-from flatscvi.training import _residuals
+from flatscvi.experiment import Counts, TimeAxis
+from flatscvi.expression import Readout, by_time, log_residual
 from flatscvi.training._cluster import Hardware
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
@@ -54,6 +55,7 @@ class CountModel(Model):
     def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
         super().__init__(adata, registry)
         self.residuals_: dict[Any, np.ndarray] = {}
+        self.readout_: dict[str, Any] | None = None
 
     @classmethod
     def setup_anndata(
@@ -127,7 +129,7 @@ class CountModel(Model):
         return self.get_state_registry(COUNTS).column_names
 
     def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
-        adata = self._require_data(adata)
+        adata = self._for_model(self._require_data(adata), vars(self))
         check_genes(adata, self.get_var_names())
         adata = super()._validate_anndata(adata, copy_if_view)
         self.get_anndata_manager(adata, required=True).check_counts_again()
@@ -152,22 +154,61 @@ class CountModel(Model):
         return axis, axis.times_of(column)
 
     def _after_training(self) -> None:
+        self.readout_ = None  # it was of the earlier latent space
         if not self._learns_times:
             return
         (axis, times), rng = self._times(), np.random.default_rng(0)
         matrix, found = by_rows(self.adata_manager.get_from_registry(COUNTS)), {}
-        seen = rng.permutation(np.concatenate([self.train_indices_, self.validation_indices_]))
-        n_cells = int(np.clip(_residuals.ALL_CELLS / len(axis.points), _residuals.MIN_CELLS, _residuals.MAX_CELLS))
-        for time, places in pd.Series(seen).groupby(times[seen]).indices.items():
-            counts = read_rows(matrix, rows := np.sort(seen[places[:n_cells]]))
+        seen = np.union1d(self.train_indices_, self.validation_indices_)
+        for time, places in by_time(times[seen], rng).items():
+            counts = read_rows(matrix, rows := seen[places])
             decoded = self.decode(self.encode(counts, rows), 1.0, seed=rng, covariates_of=rows, posterior_spread=True)
-            found[time] = _residuals.log_residual(counts, decoded)
+            found[time] = log_residual(counts, row_sums(counts), decoded)
         self.residuals_ = {label: found[time] for label, time in axis.points.items() if time in found}
 
     @property
     def time_residuals(self) -> dict[Any, np.ndarray]:
         """Each time label → the log ratio, by gene, of its observed mean to the decoded one. It needs ``time_key``."""
         return self.residuals_
+
+    @property
+    def readout(self) -> Readout | None:
+        """What :meth:`fit_readout` has fitted."""
+        return None if self.readout_ is None else Readout(**self.readout_)
+
+    def fit_readout(self, adata: AnnData, layer: str | None = None) -> None:
+        """Extend predictions, trends and gene velocities to genes that the model was not trained on.
+
+        Each is regressed on the frozen latent space, so nothing else changes. The result is saved with the model, which
+        can then be loaded with this data. Training again discards it.
+
+        Parameters
+        ----------
+        adata
+            The model's cells, or some of them, with its genes and more. It may be backed.
+        layer
+            The layer with the counts, if they are not in ``X``.
+        """
+        self._require_trained()
+        own, genes = self._require_data().obs_names, pd.Index(self.get_var_names())
+        rows = np.arange(len(own)) if own.equals(adata.obs_names) else own.get_indexer_for(adata.obs_names)
+        if len(rows) != adata.n_obs or (rows >= 0).sum() < MIN_CELLS:
+            raise ValueError(f"The data must hold at least {MIN_CELLS} of the model's cells, under unique names.")
+        counts = Counts.checked(adata, np.flatnonzero(rows >= 0), layer)
+        if len(places := np.setdiff1d(range(adata.n_vars), counts.places_of(genes))):
+            z = self.get_latent_representation(indices=rows[rows >= 0])
+            self.readout_ = vars(Readout.fit(self, counts, z, places))
+
+    @classmethod
+    def _for_model(cls, adata: AnnData, saved: Mapping[str, Any]) -> AnnData:
+        """Return the data of a read-out cut to the genes that the model itself has."""
+        if (readout := saved.get("readout_")) is None or not np.array_equal(adata.var_names, readout["genes"]):
+            return adata
+        counts, registry = Counts.checked(adata, np.arange(adata.n_obs), readout["layer"]), saved["registry_"]
+        own = counts.places_of(pd.Index(registry["field_registries"][COUNTS]["state_registry"]["column_names"]))
+        matrix = sparse.vstack([block[:, own] for _, block in counts.blocks(counts.rows)], format="csr")
+        layers = {} if (layer := registry["setup_args"]["layer"]) is None else {layer: matrix}
+        return AnnData(matrix, adata.obs.copy(), adata.var.iloc[own].copy(), obsm=dict(adata.obsm), layers=layers)
 
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
@@ -326,6 +367,10 @@ class CountModel(Model):
             codes = np.resize(pd.Index(batches).get_indexer(asked), (n_cells, 1))
             covariates[BATCH] = torch.from_numpy(codes).to(covariates[BATCH])
         return covariates
+
+    def batch_codes(self, n_cells: int, transform_batch: Any = None, covariates_of: Any = None) -> np.ndarray:
+        """Return the place in :attr:`batches` of the batch that each of some points is decoded in."""
+        return self._context(n_cells, transform_batch, covariates_of)[BATCH][:, 0].cpu().numpy()
 
     def _in_chunks(
         self, z: np.ndarray, covariates: Covariates, dtype: torch.dtype, values_per_gene: int = 1

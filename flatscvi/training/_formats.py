@@ -67,20 +67,21 @@ def _keep_counts_and_pace(model: Any) -> None:
 _MIGRATIONS = {1: _add_settings, 2: _keep_counts_and_pace}
 
 
-def check_format(folder: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> None:
-    """Refuse a damaged model, or one that a newer release saved."""
+def check_format(folder: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> dict[str, Any]:
+    """Return a saved model's attributes. Refuse a damaged one, or one that a newer release saved."""
     path = Path(folder, f"{prefix or ''}model.pt")
     if url is None and not path.exists():
         raise ValueError(f"{path} does not exist. Give the folder that `save` wrote.")
     try:
-        version = saved_attributes(folder, prefix, url).get("format_version_", 0)
+        saved = saved_attributes(folder, prefix, url)
     except Exception as error:  # zipfile, pickle and PyTorch each have their own errors for a cut-off file
         raise ValueError(f"{path} is damaged or cut off ({error}). Copy it again, or train the model again.") from error
-    if version > FORMAT_VERSION:
+    if (version := saved.get("format_version_", 0)) > FORMAT_VERSION:
         raise ValueError(
             f"{folder} was saved in format {version} by a newer flatscvi, and this one reads up to format "
             f"{FORMAT_VERSION}. Upgrade flatscvi."
         )
+    return saved
 
 
 def migrate(model: Any) -> None:

@@ -8,7 +8,7 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -231,7 +231,8 @@ class Model(BaseModelClass):
         -------
         The model.
         """
-        check_format(dir_path, prefix, backup_url)
+        saved = check_format(dir_path, prefix, backup_url)
+        adata = cls._for_model(adata, saved) if isinstance(adata, AnnData) else adata
         Hardware.choose(accelerator, device)
         with warnings.catch_warnings(), alone():
             warnings.filterwarnings("ignore", "Save path contains no saved anndata")  # our models work without
@@ -239,6 +240,11 @@ class Model(BaseModelClass):
         model._set_history(model.history_)
         model._after_loading()
         return model
+
+    @classmethod
+    def _for_model(cls, adata: AnnData, saved: Mapping[str, Any]) -> AnnData:
+        """Return the data as a model with the attributes ``saved`` takes it."""
+        return adata
 
     def _after_loading(self) -> None:
         migrate(self)

@@ -8,28 +8,20 @@ take any away. The generative model is still scVI's, and it needs no time.
 from math import ceil
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from flatscvi.experiment import strays
+from flatscvi.expression import batch_effects
 from flatscvi.training import CellLoader
 from flatscvi.vae._module import BATCH, CATEGORICAL, Covariates, FlatVAE
 
-PRIOR_COUNTS = 5.0  # which say that a batch has no effect on a gene
-MAX_ROUNDS = 300
 CHUNK_CELLS = 8192
 
 
-def _categories(covariates: Covariates) -> np.ndarray:
+def categories(covariates: Covariates) -> np.ndarray:
+    """Return cells × (batch, categorical covariates)."""
     return torch.cat([covariates[key] for key in (BATCH, CATEGORICAL) if key in covariates], dim=1).cpu().numpy()
-
-
-def strata(times: np.ndarray, covariates: Covariates) -> np.ndarray:
-    """Return the sets within which cells are compared: a time point, less any batch's few strays, which stand alone."""
-    apart = [np.where(strays(column, times), column, -1) for column in _categories(covariates).T]
-    return pd.Series(times).groupby([times, *apart]).ngroup().to_numpy()
 
 
 def usual_inputs(module: FlatVAE, stratum: np.ndarray, covariates: Covariates, rows: np.ndarray) -> Tensor:
@@ -46,29 +38,17 @@ def usual_inputs(module: FlatVAE, stratum: np.ndarray, covariates: Covariates, r
 def start_from_pseudobulks(module: FlatVAE, stratum: np.ndarray, covariates: Covariates, cells: CellLoader) -> None:
     """Fix the batches' offsets by a Poisson fit of stratum + batch to summed counts, and let the layers start at none.
 
-    The layers then add only how an effect depends on the cell's state, or correct for the batches' compositions. What
-    the design leaves open goes to time, which is fitted first.
+    The layers then add only how an effect depends on the cell's state, or correct for the batches' compositions.
     """
     for weights in module.decoder.covariate_weights(module.n_latent):
         weights.zero_()
     if not module.decoder.offsets:
         return
-    places = [int(place) for place in module.decoder.offsets]
-    design = np.column_stack([stratum, _categories(covariates)[:, places]])
+    tables = [table.get_parameter("weight") for table in module.decoder.offsets.values()]
+    design = np.column_stack([stratum, categories(covariates)[:, list(map(int, module.decoder.offsets))]])
     groups, group = np.unique(design[cells.cells], axis=0, return_inverse=True)
-    counts, codes = torch.from_numpy(cells.sums(group.ravel())).float(), torch.from_numpy(groups).T
-
-    def by(factor: int, values: Tensor) -> Tensor:
-        return values.new_zeros(design[:, factor].max() + 1, values.shape[1]).index_add_(0, codes[factor], values)
-
-    totals = [by(factor, counts) for factor in range(len(codes))]
-    effects, fitted = [torch.ones_like(total) for total in totals], counts.sum(dim=1, keepdim=True).expand_as(counts)
-    for _ in range(MAX_ROUNDS):  # iterative proportional fitting
-        for factor, total in enumerate(totals):
-            prior = PRIOR_COUNTS if factor else 1e-3
-            step = (total + prior) / (by(factor, fitted) + prior * effects[factor])
-            effects[factor], fitted = effects[factor] * step, fitted * step[codes[factor]]
-        if step.log().abs().max() < 1e-4:
-            break
-    for table, effect in zip(module.decoder.offsets.values(), effects[1:], strict=True):
-        table.get_parameter("weight")[: len(effect)] = effect.log()
+    counts = cells.sums(group.ravel())
+    for table, effect in zip(
+        tables, batch_effects(counts, counts.sum(axis=1), groups, [*map(len, tables)]), strict=True
+    ):
+        table.copy_(torch.from_numpy(effect))

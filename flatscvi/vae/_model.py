@@ -17,9 +17,10 @@ from flatscvi import geometry
 from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
 from flatscvi._io import in_memory
 from flatscvi.experiment import note_embedding
+from flatscvi.expression import strata
 from flatscvi.likelihoods import LIKELIHOODS
 from flatscvi.training import CellLoader, CountModel, alone, check_format
-from flatscvi.vae._contrasts import start_from_pseudobulks, strata, usual_inputs
+from flatscvi.vae._contrasts import categories, start_from_pseudobulks, usual_inputs
 from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
@@ -131,7 +132,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
 
     def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> FlatTrainingPlan:
         module, covariates = self.module, self._covariates(None, None)
-        stratum = strata(self._times()[1], covariates) if self.is_corrected and self._learns_times else None
+        stratum = strata(self._times()[1], categories(covariates)) if self.is_corrected and self._learns_times else None
         if module.library_size == 0:
             if stratum is not None:
                 start_from_pseudobulks(module, stratum, covariates, cells)

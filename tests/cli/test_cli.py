@@ -6,6 +6,7 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 from flatscvi import FlatSCVI, LatentFlowModel, datasets, tl
 from flatscvi.cli import main
@@ -40,7 +41,7 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
         FlatSCVI.load(out / "vae", results).get_latent_representation(), results.obsm["X_flatscvi"], atol=1e-5
     )
     assert np.allclose(LatentFlowModel.load(out / "flow").get_velocity(), results.obsm["velocity_flatscvi"])
-    assert results.n_vars == 60 and set(pd.read_csv(out / "arms.csv")["condition"]) == {"'=drug"}
+    assert (results.X != adata.X).nnz == 0 and set(pd.read_csv(out / "arms.csv")["condition"]) == {"'=drug"}
     assert set(pd.read_csv(out / "arms.csv")["reference"]) == {"control"}
     assert np.allclose(pd.read_csv(out / "fates.csv", index_col="cell"), results.obsm["fate_probabilities"])
     page = (out / "report.html").read_text(encoding="utf-8")
@@ -59,6 +60,45 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
     expected = tl.predict_expression(*models, 2, cluster_key="cell_type", fate=["B"], condition="control")
     assert np.allclose(pd.read_csv(tmp_path / "means.csv", index_col=["time", "gene"]).loc[2], expected)
     assert list(models[1].time_residuals) == ["E18.5", "P3", "P7"]
+
+
+def test_a_run_keeps_every_gene_and_tests_drivers_and_knock_outs(small, tmp_path):
+    counts, rare = small.X.toarray(), "gene_39"
+    counts[:, -1], counts[0] = 0, np.arange(40) == 39  # only this cell has the gene, and it has no other
+    small.layers["counts"], small.X = sparse.csr_matrix(counts), sparse.csr_matrix(np.log1p(counts))
+    small.obs["one"] = "all"
+    small.write_h5ad(tmp_path / "data.h5ad")
+    words = ["run", tmp_path / "data.h5ad", "--time-key", "day", "--max-epochs", 2, "--layer", "counts"]
+    words += ["--n-top-genes", 15, "--overwrite", "--out", (out := tmp_path / "out")]
+    asked = [
+        "--versus",
+        "A",
+        "B",
+        "--genes",
+        "gene_1",
+        f"pair=gene_2,{rare}",
+        "--knock-out",
+        "gene_3",
+        "--keep-genes",
+        "gene_4",
+    ]
+    assert command(*words, *asked) == 1 and command(*words, "--cluster-key", "cell_type", *asked) == 0
+
+    results = ad.read_h5ad(out / "results.h5ad")
+    assert (small.X[1:] != results.X).nnz == 0 and (results.layers["counts"] != small.layers["counts"][1:]).nnz == 0
+    vae, flow = FlatSCVI.load(out / "vae", results), LatentFlowModel.load(out / "flow", results)
+    assert {"gene_3", "gene_4"} <= set(vae.get_var_names()) and len(vae.get_var_names()) <= 17
+    sets = {"gene_1": ["gene_1"], "pair": ["gene_2", rare]}
+    expected = tl.driver_genes(flow, vae, "cell_type", versus=("A", "B"), gene_list=sets)
+    assert np.allclose(pd.read_csv(out / "drivers.csv")["pvalue"], expected["pvalue"], rtol=1e-3)
+    assert np.allclose(
+        pd.read_csv(out / "knock_outs.csv")["shift"], tl.screen(flow, vae, "cell_type", "gene_3")["shift"]
+    )
+    assert command("predict", out, "--time", 2, "--out", tmp_path / "p.h5ad") == 0
+    assert ad.read_h5ad(tmp_path / "p.h5ad").var_names.equals(small.var_names)
+
+    assert command(*words, "--cluster-key", "one") == 0 and not (out / "knock_outs.csv").exists()
+    assert "No gene is a significant driver" in (page := (out / "report.html").read_text()) and "gene_0" not in page
 
 
 def test_a_run_answers_the_users_own_question(small, tmp_path):

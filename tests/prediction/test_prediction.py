@@ -6,8 +6,8 @@ from fitting import as_cells, fit_flow, fit_vae
 from scipy import sparse
 
 from flatscvi import datasets, pl, tl
+from flatscvi.expression import log_residual
 from flatscvi.prediction._intervals import half_width
-from flatscvi.training._residuals import log_residual
 
 
 def observed(adata, vae):
@@ -77,7 +77,7 @@ def test_a_residual_keeps_a_misfit_and_drops_noise():
     shares = np.full(200, 1 / 200)
     true = np.append(3 * shares[0], shares[1:] * 197 / 199)
     counts = sparse.csr_matrix(np.random.default_rng(0).multinomial(400, true, size=100).astype(np.float32))
-    found = log_residual(counts, np.tile(shares, (100, 1)).astype(np.float32))
+    found = log_residual(counts, np.full(100, 400), np.tile(shares, (100, 1)).astype(np.float32))
     assert found[0] == pytest.approx(np.log(3), abs=0.1) and np.median(np.abs(found[1:])) == 0
 
 

@@ -18,7 +18,7 @@ from flatscvi.training import FORMAT_VERSION
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("name", [f"format{k}-python{v}" for k in (1, 2) for v in ("3.11", "3.12")])
+@pytest.mark.parametrize("name", [f"format{k}-python{v}" for k in (1, 2, 3) for v in ("3.11", "3.12")])
 def test_models_saved_by_each_release_and_stack_still_load(name):
     folder = FIXTURES / name
     expected, flow = np.load(folder / "expected.npz"), LatentFlowModel.load(folder / "flow")
@@ -28,6 +28,10 @@ def test_models_saved_by_each_release_and_stack_still_load(name):
         assert np.allclose(flow.get_velocity(condition=name)[kept], expected["flow"][kept], atol=1e-3)
     if "fates" in expected:
         assert np.allclose(tl.fate_probabilities(flow, fates={"mine": np.arange(80, 90)}), expected["fates"], atol=1e-3)
+    if "predicted" in expected:
+        with pytest.warns(UserWarning, match="could not be checked"):
+            predicted = tl.predict(flow, FlatSCVI.load(folder / "vae"), 2, 20, "a").layers["mean"]
+        assert predicted.shape[1] == 14 and np.allclose(predicted, expected["predicted"], rtol=1e-2)
     assert list(flow.time_points.values()) == [0, 1, 3] and flow.conditions == ["a", "b"]
     for cls, kind in ((FlatSCVI, "vae"), (GeodesicAE, "autoencoder")):
         model = cls.load(folder / kind)

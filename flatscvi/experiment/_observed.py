@@ -1,0 +1,80 @@
+"""The observed counts of a model's cells, wherever a user's data has them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from flatscvi._checks import some
+from flatscvi._counts import CHUNK_ENTRIES, check_counts, count_matrix, looks_like_counts, read_rows, row_sums
+
+TYPICAL_CELLS = 1000
+DENSE_GENES = 4000  # up to which a chunk is small enough to be made dense
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A matrix of counts, and the row in it of each of some cells."""
+
+    adata: AnnData
+    layer: str | None
+    rows: np.ndarray
+
+    @classmethod
+    def find(cls, adata: AnnData, rows: np.ndarray, layers: list[str | None]) -> Self | None:
+        """Return the first of these layers, or ``X``, that holds counts."""
+        for layer in layers:
+            is_there = adata.n_vars and (adata.X is not None if layer is None else layer in adata.layers)
+            if is_there and looks_like_counts((found := cls(adata, layer, rows)).sample):
+                return found
+        return None
+
+    @classmethod
+    def checked(cls, adata: AnnData, rows: np.ndarray, layer: str | None) -> Self:
+        """Return this layer, or say why it is not counts and where they are."""
+        if (found := cls.find(adata, rows, [layer])) is None:
+            check_counts(adata, layer)
+        return found or cls(adata, layer, rows)
+
+    @property
+    def genes(self) -> pd.Index:
+        """The genes."""
+        return self.adata.var_names
+
+    @cached_property
+    def _matrix(self) -> Any:
+        return count_matrix(self.adata, self.layer)
+
+    @cached_property
+    def sample(self) -> sparse.csr_matrix:
+        """The counts of cells from all over."""
+        return read_rows(self._matrix, self.rows[:: 1 + len(self.rows) // TYPICAL_CELLS])
+
+    @property
+    def typical_total(self) -> float:
+        """The cells' median total count."""
+        return float(np.median(row_sums(self.sample)))
+
+    def places_of(self, genes: pd.Index) -> np.ndarray:
+        """Return where a model's genes are among these."""
+        if self.genes.equals(genes):
+            return np.arange(len(genes))
+        if len(missing := genes.difference(self.genes)):
+            raise ValueError(f"The data lacks {len(missing):,} of the model's genes ({some(missing)}).")
+        if (repeated := self.genes[self.genes.duplicated()].intersection(genes)).size or genes.has_duplicates:
+            raise ValueError(
+                f"Several genes are named {some(repeated)}. Call `adata.var_names_make_unique()` before choosing genes."
+            )
+        return self.genes.get_indexer_non_unique(genes)[0]
+
+    def blocks(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
+        """Yield some cells' counts in chunks, each with its place in ``cells``."""
+        per_cell = max(min(len(self.genes), DENSE_GENES), 2 * self.sample.nnz // self.sample.shape[0])
+        step = max(1, CHUNK_ENTRIES // per_cell)
+        for start in range(0, len(cells), step):
+            yield slice(start, start + step), read_rows(self._matrix, self.rows[cells[start : start + step]])
