@@ -72,6 +72,16 @@ class Counts:
             )
         return self.genes.get_indexer_non_unique(genes)[0]
 
+    def as_anndata(self, genes: pd.Index, layer: str | None) -> AnnData:
+        """Return the cells with only these genes, in memory, and their counts in ``X`` and any ``layer``."""
+        own, adata, rows = self.places_of(genes), self.adata, self.rows
+        matrix = sparse.vstack([block[:, own] for _, block in self.blocks(np.arange(len(rows)))], format="csr")
+        parts = {
+            "obsm": {key: getattr(value, "iloc", value)[rows] for key, value in adata.obsm.items()},
+            "layers": {layer: matrix} if layer else {},
+        }
+        return AnnData(matrix, adata.obs.iloc[rows].copy(), adata.var.iloc[own].copy(), **parts)
+
     def blocks(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         """Yield some cells' counts in chunks, each with its place in ``cells``."""
         per_cell = max(min(len(self.genes), DENSE_GENES), 2 * self.sample.nnz // self.sample.shape[0])

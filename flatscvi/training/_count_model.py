@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from math import ceil
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
-from scipy import sparse
 from scvi import REGISTRY_KEYS
 from scvi.data import fields
 from torch import Tensor
@@ -24,23 +22,13 @@ from flatscvi.expression import Readout, by_time, log_residual
 from flatscvi.training._cluster import Hardware
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
-from flatscvi.training._plan import CellPlan, fixed_seed
+from flatscvi.training._plan import CellPlan
+from flatscvi.training._schedule import MIN_CELLS, default_epochs, given_split, random_split
 
-MAX_VALIDATION_CELLS = 4096
-MIN_CELLS = 10
 BATCH, COUNTS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.X_KEY
 CHUNK_VALUES = 2**21  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
 
 Covariates = dict[str, Tensor]
-
-
-def default_epochs(n_cells: int, batch_size: int) -> int:
-    """Return the default length of training: 2,400 steps at 5,000 cells, and 20,000 at a million.
-
-    Small sets get no fewer: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
-    """
-    steps = 2400 * max(n_cells / 5000, 0.85) ** 0.4
-    return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
 
 
 class CountModel(Model):
@@ -204,11 +192,9 @@ class CountModel(Model):
         """Return the data of a read-out cut to the genes that the model itself has."""
         if (readout := saved.get("readout_")) is None or not np.array_equal(adata.var_names, readout["genes"]):
             return adata
-        counts, registry = Counts.checked(adata, np.arange(adata.n_obs), readout["layer"]), saved["registry_"]
-        own = counts.places_of(pd.Index(registry["field_registries"][COUNTS]["state_registry"]["column_names"]))
-        matrix = sparse.vstack([block[:, own] for _, block in counts.blocks(counts.rows)], format="csr")
-        layers = {} if (layer := registry["setup_args"]["layer"]) is None else {layer: matrix}
-        return AnnData(matrix, adata.obs.copy(), adata.var.iloc[own].copy(), obsm=dict(adata.obsm), layers=layers)
+        registry, counts = saved["registry_"], Counts.checked(adata, np.arange(adata.n_obs), readout["layer"])
+        genes = pd.Index(registry["field_registries"][COUNTS]["state_registry"]["column_names"])
+        return counts.as_anndata(genes, registry["setup_args"]["layer"])
 
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
@@ -277,7 +263,7 @@ class CountModel(Model):
                 "`datasplitter_kwargs={'external_indexing': [train, validation, test]}`."
             )
         train, validation, test = (
-            _split(adata.n_obs, train_size, validation_size) if given is None else _given(given, adata)
+            random_split(adata.n_obs, train_size, validation_size) if given is None else given_split(given, adata)
         )
         if self._learns_times:
             self._times()  # a missing column must not show only after training
@@ -445,23 +431,3 @@ class CountModel(Model):
             mean = mean * sizes[rows, None]
             result[rows] = module.likelihood(context).sample(mean, rng) if sample_counts else mean
         return result
-
-
-def _given(sets: list, adata: AnnData) -> list[np.ndarray]:
-    padded = [*sets, None, None][:3]
-    split = [np.empty(0, int) if s is None or not len(s) else positions(s, adata.obs_names) for s in padded]
-    if len(split[0]) < 2 or len(np.unique(np.concatenate(split))) < sum(map(len, split)):
-        raise ValueError("`external_indexing` needs at least two training cells, and no cell in it twice.")
-    return split
-
-
-def _split(n_cells: int, train_size: float | None, validation_size: float | None) -> list[np.ndarray]:
-    if n_cells < MIN_CELLS:
-        raise ValueError(f"Training needs at least {MIN_CELLS} cells, and the data has {n_cells}.")
-    if train_size is None:
-        train_size = 1 - (validation_size or min(0.1, MAX_VALIDATION_CELLS / n_cells))
-    if not 0 < train_size <= 1 or not 0 <= (validation_size or 0) <= 1 - train_size + 1e-9:
-        raise ValueError("`train_size` must be in (0, 1], and `train_size + validation_size` at most 1.")
-    n_train = max(2, round(train_size * n_cells))
-    n_validation = n_cells - n_train if validation_size is None else round(validation_size * n_cells)
-    return np.split(np.random.default_rng(fixed_seed()).permutation(n_cells), [n_train, n_train + n_validation])

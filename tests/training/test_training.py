@@ -14,9 +14,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from flatscvi import FlatSCVI, LatentFlowModel, datasets
-from flatscvi.training._count_model import default_epochs
 from flatscvi.training._loader import _in_full
 from flatscvi.training._replay import _Bound
+from flatscvi.training._schedule import default_epochs
 
 QUIET = {"enable_progress_bar": False}
 
