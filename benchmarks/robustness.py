@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pandas as pd
-from batches import development_kept, staggered
 from common import load, quiet
 from fitting import fit_flow, fit_vae
+from overlaps import development_kept, staggered
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier

@@ -78,14 +78,17 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         flatness=vae.get_flatness_summary(n_pairs=100),
         images=images,
         drivers=_driver_rows(findings),
-        knock_outs=None
-        if findings.knock_outs is None
-        else list(findings.knock_outs.query("pvalue < 0.05").itertuples()),
+        knock_outs=None if findings.knock_outs is None else _largest_shifts(findings.knock_outs),
         notes=[] if findings.comparison is None else [note for note in findings.comparison["note"].unique() if note],
         holdout=None if findings.holdout is None else tl.summarize_holdout(findings.holdout),
         versions={name: version(name) for name in PACKAGES},
         settings=settings,
     )
+
+
+def _largest_shifts(table: pd.DataFrame) -> list:
+    passed = table[table["pvalue"] < 0.05].sort_values("shift", key=abs, ascending=False)
+    return list(passed.groupby("gene").head(3).sort_index().itertuples())
 
 
 def _driver_rows(findings: Findings) -> list[tuple] | None:

@@ -56,13 +56,17 @@ class _Bench:
         levels = np.vstack([normalised(block, 1).toarray() for _, block in self.join.counts(spread)])
         return np.percentile(levels, HIGH_PERCENTILE, axis=0)
 
-    def chances(self, counts: Any, rows: np.ndarray, off: Any = (), on: Any = ()) -> np.ndarray:
-        """Return the fates of the cells ``rows``, which have these counts, once some genes are off and some on."""
+    def changed(self, counts: sparse.csr_matrix, off: Any = (), on: Any = ()) -> np.ndarray:
+        """Return the counts with some genes off and some on."""
         changed = counts.toarray()
         changed[:, list(off)] = 0
         if len(on):
             changed[:, on] = np.maximum(changed[:, on], np.round(np.outer(row_sums(counts), self.high[on])).clip(1))
-        z = self.join.vae.encode(changed, covariates_of=self.join.covariates_of(rows))
+        return changed
+
+    def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
+        """Return the fates that the cells ``rows`` would have with these counts."""
+        z = self.join.vae.encode(counts, covariates_of=self.join.covariates_of(rows))
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
             if course.condition not in self._outcomes:
@@ -117,7 +121,7 @@ def perturb(
     if not len(off) + len(on) or np.isin(off, on).any():
         raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
     parts = ((bench.rows[part], block) for part, block in bench.join.counts(bench.rows))
-    shifts = np.vstack([bench.chances(block, rows, off, on) - bench.chances(block, rows) for rows, block in parts])
+    shifts = np.vstack([bench.chances(bench.changed(x, off, on), rows) - bench.chances(x, rows) for rows, x in parts])
     return without_unused(pd.DataFrame(shifts, flow.experiment.cells.index[bench.rows], found.columns))
 
 
@@ -149,7 +153,8 @@ def screen(
         Genes, each of which is changed alone, as in :func:`perturb`. Or a mapping from names to sets of genes, each of
         which is changed together.
     n_controls
-        Random genes, or sets, to compare each with. They are drawn from those nearest in mean count.
+        Random genes, or sets, to compare each with. They are drawn from those nearest in mean count, and their shifts
+        are scaled by how much more, or less, the gene's own change moves the log counts.
     indices
         Cells to change, of which at most 1,000 are used. By default all of the arm's before the end time.
     condition, diffusion, end_time, fates, seed
@@ -176,12 +181,17 @@ def screen(
     counts = sparse.vstack([block for _, block in bench.join.counts(rows)], format="csr")
     level, before = np.log(normalised(counts, 1).mean(axis=0).A1 + 1e-9), bench.chances(counts, rows).mean(axis=0)
 
+    def effect(genes: np.ndarray, change: str) -> tuple[np.ndarray, float]:
+        changed = bench.changed(counts, **{"off" if change == "knock_out" else "on": genes})
+        size = np.linalg.norm(np.log1p(changed[:, genes]) - np.log1p(counts[:, genes].toarray()), axis=1).mean()
+        return bench.chances(changed, rows).mean(axis=0) - before, float(size)
+
     tables = {}
     for change, (names, members) in asked.items():
         for name, genes in zip(names, np.split(members.indices, members.indptr[1:-1]), strict=True):
             sets = [genes, *_controls(genes, level, whole("n_controls", n_controls, 2), rng)]
-            changes = ({"off" if change == "knock_out" else "on": own} for own in sets)
-            shift, *controls = (bench.chances(counts, rows, **own).mean(axis=0) - before for own in changes)
+            shifts, sizes = map(np.array, zip(*(effect(own, change) for own in sets), strict=True))
+            shift, controls = shifts[0], shifts[1:] * (sizes[0] / np.maximum(sizes[1:, None], 1e-9))
             mean, sd = np.mean(controls, axis=0), np.std(controls, axis=0, ddof=1)
             as_far = (np.abs(controls - mean) >= np.abs(shift - mean)).sum(axis=0)
             columns = {"shift": shift, "control_mean": mean, "control_sd": sd, "z": (shift - mean) / (sd + 1e-12)}

@@ -1,9 +1,9 @@
 import anndata as ad
 import numpy as np
 import pytest
-from batches import staggered
 from fitting import fit_flow, fit_vae
 from hidden import hidden_genes
+from overlaps import staggered
 from scipy.stats import median_abs_deviation
 from sklearn.linear_model import PoissonRegressor
 

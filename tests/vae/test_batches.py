@@ -2,8 +2,8 @@ import anndata as ad
 import numpy as np
 import pytest
 import scvi
-from batches import development_kept, staggered
 from fitting import fit_flow, fit_vae
+from overlaps import development_kept, staggered
 from scipy import sparse
 from scipy.stats import median_abs_deviation
 from sklearn.linear_model import LogisticRegression
