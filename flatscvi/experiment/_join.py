@@ -20,6 +20,8 @@ CHECKED_CELLS = 32
 
 def all_counts(experiment: Experiment, flow_data: AnnData | None, vae: Any, layer: str | None = None) -> Counts:
     """Return the counts of every gene of the flow's data or, if it has none, of the data of ``vae``: any scVI model."""
+    if vae is not None and not hasattr(vae, "get_setup_arg"):
+        raise ValueError(f"The second argument is the VAE, or None, and not {type(vae).__name__}. Name the others.")
     if layer is not None:
         return Counts.checked(*locate(experiment, flow_data), layer)
     layers = [None if vae is None else vae.get_setup_arg("layer"), None, "counts"]

@@ -29,6 +29,7 @@ def half_width(
     time: float,
     level: float,
     has_replicates: bool,
+    has_peers: bool = True,
 ) -> np.ndarray:
     """Return each gene's half-width at ``time``.
 
@@ -42,6 +43,8 @@ def half_width(
         How far the model is from them.
     time, level, has_replicates
         When, how sure, and whether ``noise`` holds the differences between samples.
+    has_peers
+        Whether other genes say anything of these. They don't of a set, whose genes shift together.
     """
     gaps = np.diff(times)
     w = (gaps[:-1] / (gaps[:-1] + gaps[1:]))[:, None]
@@ -57,7 +60,7 @@ def half_width(
     nearness = np.exp(-np.abs(np.arange(1, len(gaps)) - k - s) / REACH)
     own = (nearness / nearness.sum() * (of_sample + (1 - of_sample) * walk)) @ shifts
     own *= 1 + beyond / typical_gap(times)  # a bend that shows as a shift between two points doubles past one
-    shift = np.maximum(own + _among_peers(own, ends @ roots[k : k + 2]), 0) / 2
+    shift = np.maximum(own + (_among_peers(own, ends @ roots[k : k + 2]) if has_peers else own), 0) / 2
 
     pace = PACE_ERROR**2 * 4 * s * (1 - s) + (DAMPING_ERROR * beyond / max(gaps[k], typical_gap(times))) ** 2
     model = np.maximum(ends**2 @ noise[k : k + 2], (ends @ misfit[k : k + 2]) ** 2)

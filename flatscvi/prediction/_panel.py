@@ -36,14 +36,15 @@ class Observed:
         features = read_features(gene_list, genes)
         self.names, self._n_own, self._further = features.names, len(own), np.setdiff1d(features.genes, own)
         members = features.members[np.concatenate([own, self._further])]
-        self._sets = members if isinstance(gene_list, Mapping) else members[:, :0]
-        self.asked = members.shape[0] + np.arange(len(self.names)) if self._sets.shape[1] else members.indices
+        self.has_sets = isinstance(gene_list, Mapping)
+        self._sets = members
+        self.asked = members.shape[0] + np.arange(len(self.names)) if self.has_sets else members.indices
 
     def _blocks(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         return self._source.blocks(cells)
 
     def _with_sets(self, values: Any) -> Any:
-        if not self._sets.shape[1]:
+        if not self.has_sets:
             return values
         return (sparse.hstack if sparse.issparse(values) else np.hstack)([values, values @ self._sets])
 

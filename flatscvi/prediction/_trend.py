@@ -147,6 +147,7 @@ class Trend:
             noise = np.array([n if b is None else np.maximum(n, b) for n, b in zip(counting, between, strict=True)])
             misfit = np.sqrt(pooled(self.knots, self._at_knots)) - roots
             options: dict[str, Any] = {"level": level, "has_replicates": all(b is not None for b in between)}
+            options["has_peers"] = not self._panel.has_sets
             inside = np.maximum(times, self.knots[0])
             widths = np.array([half_width(self.knots, roots, noise, misfit, time=t, **options) for t in inside])
         return means, np.maximum(np.sqrt(means) - widths, 0) ** 2, (np.sqrt(means) + widths) ** 2

@@ -110,10 +110,11 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     ):
         return {}
     key, asked = findings.question.cluster_key, vars(findings.question) | {"condition": arm}
-    common = findings.fates.mean().nlargest(MAX_FATES).index
-    drivers = findings.drivers[findings.drivers["fate"].isin(common)]
+    shares = findings.fates.mean()
+    common, driven = (part.nlargest(MAX_FATES).index for part in (shares, shares[shares.index.isin(passed["fate"])]))
+    drivers = findings.drivers[findings.drivers["fate"].isin(driven)]
     reached = tl.fate_probabilities(flow, **asked).any()
-    shown = [fate for fate in common if reached.get(fate) and (passed["fate"] == fate).any()][:4]
+    shown = [fate for fate in driven if reached.get(fate)][:4]
     best = passed[
         passed["fate"].isin(shown) & passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)
     ]  # sets have no trend here
@@ -124,7 +125,7 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
             pl.sankey(tl.cluster_flows(flow, key, condition=arm, diffusion=findings.question.diffusion), light, key)
         ),
     }
-    if passed["fate"].isin(common).any():
+    if len(driven):
         images["drivers"] = _image(pl.drivers(drivers))
     if genes:
         level = 0.9 if len(flow.experiment.course(arm).times) > 2 else None

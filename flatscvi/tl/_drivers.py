@@ -89,8 +89,8 @@ def driver_genes(
     """
     if isinstance(vae, Decoder) or isinstance(flow, Decoder):
         joined(flow, vae)
-    experiment, (found, n_shown) = flow.experiment, _read_fates(flow, cluster_key, fates, versus, end_time)
-    counts = all_counts(experiment, flow.adata, vae, layer)
+    counts = all_counts(experiment := flow.experiment, flow.adata, vae, layer)
+    found, n_shown = _read_fates(flow, cluster_key, fates, versus, end_time)
     features, is_sets = read_features(gene_list, counts.genes, lenient=True), isinstance(gene_list, Mapping)
     fits_in_memory((len(found.asked), len(counts.genes)), 400, "Ask for fewer `fates`.")
 
