@@ -79,7 +79,8 @@ class Readout:
 
     def shares(self, vae: Decoder, z: np.ndarray, batch: np.ndarray) -> np.ndarray:
         """Return points × genes: mean counts over the total of the VAE's genes, in the batches of these codes."""
-        return np.exp(np.minimum(_features(vae, z, self.centre, self.axes) @ self.weights + self.offsets[batch], 10))
+        offsets = np.pad(self.offsets, ((0, len(vae.batches) - len(self.offsets)), (0, 0)))  # a query's have none
+        return np.exp(np.minimum(_features(vae, z, self.centre, self.axes) @ self.weights + offsets[batch], 10))
 
     def rates(self, log_rates: np.ndarray) -> np.ndarray:
         """Turn rates of change of the logs of the VAE's genes, in its largest batch, into those of these genes."""

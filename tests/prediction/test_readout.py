@@ -104,6 +104,15 @@ def test_unseen_genes_keep_their_development_under_staggered_batches():
     errors = [(found - truth).dropna() for found in (np.log(trend.loc[8] / trend.loc[0]), change(None))]
     assert median_abs_deviation(errors[0]) < 0.5 * median_abs_deviation(errors[1])
 
+    vae.fit_readout(adata)
+    query = vae.adata[::5].copy()
+    query.obs["batch"] = "new"
+    (mapped := FlatSCVI.load_query_data(query, vae)).train(1, enable_progress_bar=False)
+    in_new = tl.gene_trends(flow, mapped, unseen, times=[0, 8], transform_batch="new")
+    assert median_abs_deviation((np.log(in_new.loc[8] / in_new.loc[0]) - truth).dropna()) < 1.1 * median_abs_deviation(
+        errors[0]
+    )
+
 
 def test_selection_keeps_named_genes(small):
     dropped = small.var_names.difference(pp.select_genes(small, 10).var_names)[:2]
