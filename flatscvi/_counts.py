@@ -72,6 +72,12 @@ def row_sums(block: sparse.csr_matrix) -> np.ndarray:
     return block @ np.ones(block.shape[1])
 
 
+def membership(codes: np.ndarray, n_groups: int | None = None, dtype: Any = float) -> sparse.csr_array:
+    """Return groups × items, with a 1 for each item's group. Multiplying by it sums rows by group."""
+    shape = (codes.max() + 1 if n_groups is None else n_groups, len(codes))
+    return sparse.csr_array((np.ones(len(codes), dtype), (codes, np.arange(len(codes)))), shape)
+
+
 def normalised(block: sparse.csr_matrix, total: float) -> sparse.csr_matrix:
     """Return the counts scaled to the same total in every cell."""
     factors = np.repeat(total / np.maximum(row_sums(block), 1e-30), np.diff(block.indptr))

@@ -164,12 +164,8 @@ class _Genes:
             raise ValueError(f"`n_followers` is at most {plain.sum() // 2} with {n_genes} genes.")
         self.loadings = np.pad(self.loadings, ((0, 2), (0, 0)))
         for side, genes in enumerate(np.flatnonzero(plain)[: 2 * n_followers].reshape(2, -1)):
-            self.driver[genes], self.role[genes], self.base[genes], self.loadings[:, genes] = (
-                "AB"[side],
-                "follower",
-                -1,
-                0,
-            )
+            self.driver[genes], self.role[genes] = "AB"[side], "follower"
+            self.base[genes], self.loadings[:, genes] = -1, 0
             self.loadings[side - 2, genes] = 3.5
 
     def express(self, state: np.ndarray, velocity: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -100,7 +100,8 @@ class Trainer:
         panel, course = Panel(Join(experiment, None, model), None, None), experiment.course(target.condition)
         time, key = min(fold.time, course.horizon), fold.study.vae_keys["batch_key"]
         labels: Any = [] if key is None else np.random.default_rng(0).permutation(fold.obs[key].to_numpy()[target.held])
-        batches = [label for label in labels[:N_CELLS] if label in model.batches] or None
+        known = set(model.batches)
+        batches = [label for label in labels[:N_CELLS] if label in known] or None
 
         options = {"group": target.group, "start_time": None if fold.strict else target.start, "extrapolate": True}
         cells = PredictedCells(flow, panel, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)

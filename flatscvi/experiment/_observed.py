@@ -19,7 +19,7 @@ DENSE_GENES = 4000  # up to which a chunk is small enough to be made dense
 
 @dataclass(frozen=True)
 class Counts:
-    """A matrix of counts, and the row in it of each of some cells."""
+    """A matrix of counts, and the row in it of each of some cells, or −1."""
 
     adata: AnnData
     layer: str | None
@@ -53,7 +53,8 @@ class Counts:
     @cached_property
     def sample(self) -> sparse.csr_matrix:
         """The counts of cells from all over."""
-        return read_rows(self._matrix, self.rows[:: 1 + len(self.rows) // TYPICAL_CELLS])
+        held = self.rows[self.rows >= 0]
+        return read_rows(self._matrix, held[:: 1 + len(held) // TYPICAL_CELLS])
 
     @property
     def typical_total(self) -> float:

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
+from flatscvi._counts import membership
 from flatscvi.experiment import strays
 
 PRIOR_COUNTS = 5.0  # which say that a batch has no effect on a gene
@@ -22,10 +22,7 @@ def batch_effects(counts: np.ndarray, totals: np.ndarray, design: np.ndarray, si
     ``counts`` and their ``totals`` are summed over the cells of each row of ``design``: a stratum, and then each
     covariate's code, of which there are ``sizes``. What the design leaves open goes to the strata, fitted first.
     """
-    members = [
-        sparse.csr_array((np.ones(len(codes), np.float32), (codes, range(len(codes)))), (size, len(codes)))
-        for codes, size in zip(design.T, [design[:, 0].max() + 1, *sizes], strict=True)
-    ]
+    members = [membership(codes, size, np.float32) for codes, size in zip(design.T, [None, *sizes], strict=True)]
     observed = [member @ counts.astype(np.float32) for member in members]
     effects = [np.ones_like(sums) for sums in observed]
     fitted = np.broadcast_to(totals[:, None].astype(np.float32), counts.shape)

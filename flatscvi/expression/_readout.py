@@ -10,7 +10,7 @@ from sklearn.cluster import MiniBatchKMeans
 from sklearn.utils.extmath import randomized_svd
 
 from flatscvi._checks import obs_column
-from flatscvi._counts import row_sums
+from flatscvi._counts import membership, row_sums
 from flatscvi.experiment import Counts, Decoder, TimeAxis
 from flatscvi.expression._offsets import batch_effects, strata
 from flatscvi.expression._residuals import by_time, log_residual
@@ -96,10 +96,6 @@ def _features(vae: Decoder, z: np.ndarray, centre: np.ndarray, axes: np.ndarray)
     return np.column_stack([np.ones(len(z), np.float32), np.concatenate(scores)])
 
 
-def _one_hot(codes: np.ndarray) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(codes)), (np.unique(codes, return_inverse=True)[1], range(len(codes)))))
-
-
 class _Design:
     """What the regressions of all genes share."""
 
@@ -115,12 +111,11 @@ class _Design:
     ) -> None:
         self.features, self.depths, self.batch, self.n_batches, self.times = features, depths, batch, n_batches, times
         self.groups, group = np.unique(np.column_stack([stratum, batch]), axis=0, return_inverse=True)
-        self.by_group = _one_hot(group.ravel())
+        self.by_group = membership(group.ravel())
         pools = MiniBatchKMeans(min(N_POOLS, len(z)), init="random", n_init=1, max_iter=5, random_state=0)
-        self.by_pool = _one_hot(pools.fit_predict(z))
-        self.pooled = (self.by_pool @ (depths[:, None] * features) / (self.by_pool @ depths)[:, None]).astype(
-            np.float32
-        )
+        self.pool = np.unique(pools.fit_predict(z), return_inverse=True)[1]
+        self.by_pool = by_pool = membership(self.pool)
+        self.pooled = (by_pool @ (depths[:, None] * features) / (by_pool @ depths)[:, None]).astype(np.float32)
         self.exposure = self.by_pool @ sparse.csr_array((depths, (range(len(z)), batch)), (len(z), n_batches))
 
     def fit(self, counts: sparse.csr_matrix) -> tuple[np.ndarray, ...]:
@@ -130,7 +125,7 @@ class _Design:
         weights = _poisson_regression(self.pooled, (self.by_pool @ counts).toarray(), self.exposure @ np.exp(offsets))
 
         rows = np.concatenate(list(self.times.values()))
-        depths, pool = self.depths[rows].astype(np.float32), self.by_pool.tocsc().indices[rows]
+        depths, pool = self.depths[rows].astype(np.float32), self.pool[rows]
         effects = np.exp(offsets)[self.batch[rows]]
         shares = np.exp(np.minimum(self.features[rows] @ weights, 10)) * effects
         # A pool's mean is above the mean at its centre.

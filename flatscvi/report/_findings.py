@@ -36,11 +36,6 @@ class Findings:
     knock_outs: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
 
-    @property
-    def significant(self) -> pd.DataFrame | None:
-        """The drivers that pass."""
-        return None if self.drivers is None else self.drivers.query("qvalue < 0.05 and correlation > 0")
-
     @classmethod
     def collect(
         cls,

@@ -77,7 +77,7 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         reference=findings.reference,
         flatness=vae.get_flatness_summary(n_pairs=100),
         images=images,
-        drivers=_driver_rows(findings),
+        drivers=None if findings.drivers is None else _driver_rows(findings.drivers),
         knock_outs=None if findings.knock_outs is None else _largest_shifts(findings.knock_outs),
         notes=[] if findings.comparison is None else [note for note in findings.comparison["note"].unique() if note],
         holdout=None if findings.holdout is None else tl.summarize_holdout(findings.holdout),
@@ -91,33 +91,29 @@ def _largest_shifts(table: pd.DataFrame) -> list:
     return list(passed.groupby("gene").head(3).sort_index().itertuples())
 
 
-def _driver_rows(findings: Findings) -> list[tuple] | None:
+def _significant(drivers: pd.DataFrame) -> pd.DataFrame:
+    return drivers.query("qvalue < 0.05 and correlation > 0")
+
+
+def _driver_rows(drivers: pd.DataFrame) -> list[tuple]:
     """Return each fate, its cells, its number of significant drivers, and the best of them."""
-    if findings.drivers is None or (passed := findings.significant) is None:
-        return None
-    sizes = findings.drivers.groupby("fate", sort=False)["n_cells"].first()
+    passed, sizes = _significant(drivers), drivers.groupby("fate", sort=False)["n_cells"].first()
     genes = {fate: passed.loc[passed["fate"] == fate, "gene"].tolist() for fate in sizes.index}
     return [(fate, n_cells, len(genes[fate]), genes[fate][:10]) for fate, n_cells in sizes.items()]
 
 
 def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     flow, vae, arm = findings.flow, findings.vae, findings.reference
-    if (
-        findings.question is None
-        or findings.fates is None
-        or findings.drivers is None
-        or (passed := findings.significant) is None
-    ):
+    if findings.question is None or findings.fates is None or findings.drivers is None:
         return {}
     key, asked = findings.question.cluster_key, vars(findings.question) | {"condition": arm}
-    shares = findings.fates.mean()
+    shares, passed = findings.fates.mean(), _significant(findings.drivers)
     common, driven = (part.nlargest(MAX_FATES).index for part in (shares, shares[shares.index.isin(passed["fate"])]))
     drivers = findings.drivers[findings.drivers["fate"].isin(driven)]
     reached = tl.fate_probabilities(flow, **asked).any()
     shown = [fate for fate in driven if reached.get(fate)][:4]
-    best = passed[
-        passed["fate"].isin(shown) & passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)
-    ]  # sets have no trend here
+    is_gene = passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)  # sets have no trend here
+    best = passed[passed["fate"].isin(shown) & is_gene]
     genes = list(dict.fromkeys(best.groupby("fate", sort=False)["gene"].first()))
     images = {
         "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),

@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 from flatscvi import _keys
 from flatscvi._checks import one_of, whole
+from flatscvi._counts import membership
 from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
 from flatscvi.coupling import large_islands
@@ -107,8 +108,7 @@ def _with_ends(
     is_final = np.asarray(steps.sum(axis=1)).ravel() == 0
     final, first = np.flatnonzero(is_final), np.flatnonzero(is_first & ~is_final)
     island = large_islands(z[final], settings, least=n_neighbors // 3, rng=rng)
-    members = sparse.csr_array((np.ones(len(final)), (island, np.arange(len(final)))))
-    drawn = draw_partners(members, island.repeat(n_neighbors), rng)
+    drawn = draw_partners(membership(island), island.repeat(n_neighbors), rng)
     mixing = sparse.csr_matrix((np.ones(len(drawn)), drawn, n_neighbors * np.arange(len(final) + 1)), (len(final),) * 2)
 
     def among(chosen: np.ndarray, graph: sparse.spmatrix) -> sparse.csr_matrix:

@@ -155,7 +155,7 @@ def _test(
     codes = {name: pd.factorize(getattr(cells, name)[rows])[0] for name in ("condition", "sample")}
     design = pd.DataFrame(codes | {"time": cells.time[rows], "group": flow.experiment.group_codes[rows], "row": rows})
     apart: dict[Any, np.ndarray] = {}  # each replicate's departure from the others
-    total, parted = None, {}
+    total, parted, threshold = None, {}, PARTED / design["time"].nunique()
     for time, now in design.groupby("time"):
         arms = []
         for _, arm in now.groupby("condition"):
@@ -164,9 +164,7 @@ def _test(
                 apart[name] = apart.get(name, 0) + difference.astype(np.float32)
             arms.append(reduce(add, samples.values()))
         here = reduce(add, arms)
-        parted[time] = np.sign(here.products).astype(np.int8) * (
-            here.p_values(*null) < PARTED / design["time"].nunique()
-        )
+        parted[time] = np.sign(here.products).astype(np.int8) * (here.p_values(*null) < threshold)
         total = here if total is None else total + here
 
     assert total is not None

@@ -17,7 +17,7 @@ from flatscvi.tl._models import cells_until, joined, selected
 from flatscvi.tl._outcomes import Fates, without_unused
 
 HIGH_PERCENTILE = 99
-LEVEL_CELLS = 5000  # from which that is taken
+LEVEL_CELLS = 20_000  # from which that is taken
 SCREENED_CELLS = 1000
 
 
@@ -25,13 +25,8 @@ class _Bench:
     """Some cells, whose counts can be changed and whose fates can then be read again."""
 
     def __init__(self, flow: Flow, vae: Decoder, found: Fates, indices: Any, condition: Any, **chain: Any) -> None:
-        self.flow, self.join, self.found, self._condition, self._chain = (
-            flow,
-            joined(flow, vae),
-            found,
-            condition,
-            chain,
-        )
+        self.flow, self.join, self.found = flow, joined(flow, vae), found
+        self._condition, self._chain = condition, chain
         times, rows = flow.experiment.cells.time, cells_until(flow, found.end_time, condition)
         end = times[rows].max()
         self.rows = rows[times[rows] < end] if indices is None else selected(flow, indices)
@@ -50,18 +45,17 @@ class _Bench:
         return read_features(genes, own)
 
     @cached_property
-    def high(self) -> np.ndarray:
-        """Each gene's high share of a cell's counts."""
+    def _levels(self) -> sparse.csc_matrix:
         spread = np.arange(0, n := len(self.join.cells.z), 1 + n // LEVEL_CELLS)
-        levels = np.vstack([normalised(block, 1).toarray() for _, block in self.join.counts(spread)])
-        return np.percentile(levels, HIGH_PERCENTILE, axis=0)
+        return sparse.vstack([normalised(block, 1) for _, block in self.join.counts(spread)]).tocsc()
 
     def changed(self, counts: sparse.csr_matrix, off: Any = (), on: Any = ()) -> np.ndarray:
         """Return the counts with some genes off and some on."""
         changed = counts.toarray()
         changed[:, list(off)] = 0
         if len(on):
-            changed[:, on] = np.maximum(changed[:, on], np.round(np.outer(row_sums(counts), self.high[on])).clip(1))
+            high = np.percentile(self._levels[:, on].toarray(), HIGH_PERCENTILE, axis=0)
+            changed[:, on] = np.maximum(changed[:, on], np.round(np.outer(row_sums(counts), high)).clip(1))
         return changed
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:

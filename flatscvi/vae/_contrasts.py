@@ -9,9 +9,9 @@ from math import ceil
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from flatscvi._counts import membership
 from flatscvi.expression import batch_effects
 from flatscvi.training import CellLoader
 from flatscvi.vae._module import BATCH, CATEGORICAL, Covariates, FlatVAE
@@ -29,8 +29,8 @@ def usual_inputs(module: FlatVAE, stratum: np.ndarray, covariates: Covariates, r
     n_strata, total = stratum.max() + 1, 0.0
     for chunk in np.array_split(rows, ceil(len(rows) / CHUNK_CELLS)):
         inputs = module.covariate_inputs({key: values[chunk] for key, values in covariates.items()})
-        members = sparse.csr_array((np.ones(len(chunk)), (stratum[chunk], range(len(chunk)))), (n_strata, len(chunk)))
-        total += members @ inputs.numpy(force=True)  # in float64, so that what is constant cancels exactly
+        # In float64, so that what is constant cancels exactly.
+        total += membership(stratum[chunk], n_strata) @ inputs.numpy(force=True)
     return torch.tensor(total / np.bincount(stratum[rows], minlength=n_strata).clip(1)[:, None]).to(module.px_r)
 
 
