@@ -83,14 +83,14 @@ def standard_folds(name: str) -> tuple[ad.AnnData, list[float]]:
     return adata, means[["E16.5", "E_late", "P_mid"]].tolist()
 
 
-def cached_vae(name: str, adata: ad.AnnData, seed: int = 0, plain: bool = False):
+def cached_vae(name: str, adata: ad.AnnData, seed: int = 0, plain: bool = False, **keys):
     """Return a FlatSCVI, default or with λ = 0, trained once and then kept in the cache, and store its embedding."""
     from fitting import fit_vae
 
     from flatscvi import FlatSCVI
 
     if not (CACHE / name).exists():
-        fit_vae(adata, {"flatness_weight": 0} if plain else None, seed).save(CACHE / name)
+        fit_vae(adata, {"flatness_weight": 0} if plain else None, seed, **keys).save(CACHE / name)
     vae = FlatSCVI.load(CACHE / name, adata)
     adata.obsm["X_flatscvi"] = vae.get_latent_representation()
     return vae

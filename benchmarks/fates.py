@@ -54,7 +54,7 @@ def celegans(seed: int, plain: bool = False) -> ad.AnnData:
 
 def larry() -> ad.AnnData:
     adata = ad.read_h5ad(data_path("larry_weinreb2020_layout.h5ad"))
-    columns = {name: adata.obs[name].to_numpy() for name in ("neu_share", "test335")}
+    columns = {name: adata.obs[name].to_numpy() for name in ("neu_share", "test335", "clone")}
     return as_cells(
         adata.obsm["X_spring"], adata.obs["time"].to_numpy(), lineage=adata.obs["cell_type"].array, **columns
     )

@@ -52,6 +52,13 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_level(level: Any) -> float:
+    """Return the level of an interval."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
+    return float(level)
+
+
 def points(values: Any, n_dims: int | None = None, name: str = "z") -> np.ndarray:
     """Return points as a finite float64 array, cells × dimensions. A single point becomes one row."""
     if hasattr(values, "detach"):

@@ -7,6 +7,9 @@ FATES_SD = "fate_probabilities_sd"  # obsm: over resampled cells
 GROWTH_PRIOR = "growth_prior"  # obs: log growth per unit of time
 GROWTH_RATE = "growth_rate"  # obs: that, plus the fitted change in share
 TIME = "time_flatscvi"  # obs: the time label read as a number
+LATENT_KEY = "flatscvi_latent_key"  # uns: the obsm key that a flow was last set up with
+COUNTS_LAYER = "flatscvi_counts_layer"  # uns of a run's results: its --layer
+MAPPED = "X_flatscvi_mapped"  # obsm of a query: its cells in the flow's embedding
 EMBEDDINGS = "flatscvi_embeddings"  # uns: what the models of recent embeddings corrected for
 
 # Predicted cells

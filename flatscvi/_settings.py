@@ -55,3 +55,14 @@ class Settings:
     least_growth: float = 0.1  # of an island that no later cell names
     least_prior: float = 0.001  # relative to the mean: a dying cell must still have somewhere to go
     widest_prior: float = 0.7  # the standard deviation of prior log growth over one interval, within an island
+
+    # Clones
+    clone_cells: int = 8  # of one clone at one time: more of them say little more
+    kin_cells: int = 60_000  # barcoded cells of an arm that are used
+    particles: int = 24  # landmarks that are drawn to stand for a barcoded cell
+    neighbourhoods: tuple[int, ...] = (4, 16, 64, 256)  # the sizes that are tried, in cells or landmarks
+    tuning_clones: int = 1000  # on which they are compared
+    least_evidence: float = 6.0  # the gain in left-out log-likelihood from which clones count, at one per clone
+    least_clones: float = 2.0  # near a cell, for them alone to say where it goes
+    least_explained: float = 0.6  # the share of those that must not look like collisions
+    trace: float = 0.02  # the weight of a fallback, so that every later cell keeps some ancestor

@@ -8,7 +8,7 @@ LAYERS = [
     ["experiment", "likelihoods", "geometry", "transport", "pp", "datasets"],
     ["coupling", "_scvi", "metrics", "expression"],
     ["lineage", "training"],
-    ["vae", "flow", "baselines", "prediction"],
+    ["vae", "flow", "baselines", "prediction", "query"],
     ["evaluation"],
     ["tl", "pl"],
     ["report"],
@@ -43,7 +43,7 @@ def test_questions_see_the_models_only_through_protocols():
     models = ("vae", "flow", "baselines")
     users = {owner for owner, name in imports() if name[0] == "flatscvi" and name[1] in models and owner not in models}
     assert users == {"evaluation", "cli", "__init__"}
-    for folder in ("tl", "pl", "report", "evaluation", "prediction"):
+    for folder in ("tl", "pl", "report", "evaluation", "prediction", "query"):
         for path in (ROOT / folder).glob("*.py"):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             assert "module" not in {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}, path

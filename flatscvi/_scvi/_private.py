@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import rich.pretty  # noqa: F401 (scvi-tools 1.4's `view_anndata_setup` uses it without importing it)
+import torch
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scvi.data._constants import _ADATA_MINIFY_TYPE_UNS_KEY, _SCVI_UUID_KEY
@@ -36,6 +38,18 @@ def as_not_minified(adata: AnnData | None) -> Iterator[None]:
 def choose_devices(accelerator: str, devices: int | list[int] | str) -> tuple[str, Any, Any]:
     """Return Lightning's accelerator and devices, and PyTorch's device."""
     return parse_device_args(accelerator, devices, return_device="torch")
+
+
+def infer(module: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Run a VAE's encoder on counts, even if its own data is minified."""
+    return module._regular_inference(**module._get_inference_input(tensors, full_forward_pass=True))
+
+
+@torch.no_grad()
+def infer_cells(model: Any, cells: np.ndarray) -> dict[str, Any]:
+    """Return the posteriors and library sizes of some of a model's cells."""
+    tensors = next(iter(model._make_data_loader(model.adata, cells, len(cells))))
+    return model.module.inference(**model.module._get_inference_input(tensors))
 
 
 def saved_attributes(folder: str | os.PathLike, prefix: str | None, url: str | None) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """The geodesic autoencoder on tensors."""
 
+import numpy as np
 import torch
 from scvi import REGISTRY_KEYS
 from scvi.module.base import BaseModuleClass
 from torch import Tensor, nn
-
-from flatscvi.likelihoods import Poisson
 
 
 def diffusion_distances(x: Tensor, n_neighbours: int = 5, n_scales: int = 5, alpha: float = 0.49) -> Tensor:
@@ -65,6 +64,6 @@ class GeodesicAEModule(BaseModuleClass):
         expression = self.decoder(z).clamp(1e-8, 30).expm1()
         return expression / expression.sum(dim=1, keepdim=True)
 
-    def likelihood(self, covariates: dict) -> Poisson:
-        """Return the noise of sequencing alone, since the model has none of its own."""
-        return Poisson()
+    def draw(self, z: Tensor, covariates: dict, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw counts with the noise of sequencing alone, since the model has none of its own."""
+        return rng.poisson(mean)

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from flatscvi import _keys
-from flatscvi._checks import one_of, some, whole
+from flatscvi._checks import as_list, one_of, some, whole
 from flatscvi._io import read_data
 from flatscvi.experiment import Experiment, TimeAxis, clusters
 from flatscvi.expression import read_features
 from flatscvi.flow import check_diffusion
 from flatscvi.report import Question
 
-_COLUMNS = ("time_key", "batch_key", "condition_key", "sample_key", "growth_key", "cluster_key", "layer")
+_COLUMNS = ("time_key", "batch_key", "condition_key", "sample_key", "growth_key", "clone_key", "cluster_key")
+_PLACES = ("layer", "latent_key")
 _ABOUT_FATES = ("fates", "end_time", "resamples", "versus", "uncommitted", "time_window", "genes", "knock_out")
 
 
@@ -33,18 +34,24 @@ def _rename(names: MutableMapping | pd.DataFrame) -> None:
         names[new] = names.pop(name)
 
 
-def read_input(args: Namespace) -> ad.AnnData:
-    """Open the data, with names that can be written back, and with nothing that would pass for this run's result."""
+def open_data(args: Namespace) -> ad.AnnData:
+    """Open the data, or its ``.raw``."""
     adata = read_data(args.data)
     if args.use_raw:
         if adata.raw is None or args.layer:
             raise ValueError("--use-raw needs data that has a `.raw`, and no --layer.")
         counts = adata.raw.X.to_memory() if hasattr(adata.raw.X, "to_memory") else adata.raw.X[:]
         adata = ad.AnnData(counts, obs=adata.obs, var=adata.raw.var, obsm=dict(adata.obsm), uns=adata.uns)
+    return adata
+
+
+def read_input(args: Namespace) -> ad.AnnData:
+    """Open the data, with names that can be written back, and with nothing that would pass for this run's result."""
+    adata = open_data(args)
     frames = [adata.obs, adata.var, *(value for value in adata.obsm.values() if isinstance(value, pd.DataFrame))]
     for names in [*frames, *([] if adata.raw is None else [adata.raw.var]), adata.obsm, adata.layers, adata.uns]:
         _rename(names)
-    for flag in _COLUMNS:
+    for flag in (*_COLUMNS, *_PLACES):
         if getattr(args, flag, None) is not None:
             setattr(args, flag, writable(getattr(args, flag)))
     args.couple_within = args.couple_within and [writable(key) for key in args.couple_within]
@@ -67,7 +74,7 @@ def time_keys(args: Namespace) -> dict[str, Any]:
 
 def flow_keys(args: Namespace) -> dict[str, Any]:
     """Return the arguments of the flow's ``setup_anndata``."""
-    keys = ("condition_key", "couple_within", "sample_key", "growth_key", "allow_confounded_batches")
+    keys = ("condition_key", "couple_within", "sample_key", "growth_key", "clone_key", "allow_confounded_batches")
     return time_keys(args) | {key: getattr(args, key) for key in keys}
 
 
@@ -94,6 +101,15 @@ def named(text: str | None, options: Any, flag: str) -> Any:
     return None if text is None else labels[text]
 
 
+def population(experiment: Experiment, args: Namespace) -> dict[str, Any]:
+    """Return the arm and the group that the flags name."""
+    groups = {", ".join(map(str, as_list(group))): group for group in experiment.groups if group is not None}
+    return {
+        "condition": named(args.condition, experiment.conditions, "--condition"),
+        "group": None if args.group is None else groups[named(", ".join(args.group), groups, "--group")],
+    }
+
+
 def time_of(text: str, axis: TimeAxis) -> float:
     """Return a typed time. Text can't show whether a number or a label is meant, so it must not be both."""
     if axis.is_relabelled(text) and not text.startswith("t="):
@@ -106,13 +122,13 @@ def time_of(text: str, axis: TimeAxis) -> float:
 def question(experiment: Experiment, adata: ad.AnnData, reference: Any, args: Namespace) -> Question | None:
     """Return the fates that the flags ask for, checked."""
     if args.cluster_key is None:
-        if given := [f"--{name.replace('_', '-')}" for name in _ABOUT_FATES if getattr(args, name)]:
+        if given := [f"--{name.replace('_', '-')}" for name in _ABOUT_FATES if getattr(args, name, None)]:
             raise ValueError(f"{', '.join(given)} cannot be answered without --cluster-key.")
         return None
     end_time = None if args.end_time is None else time_of(args.end_time, experiment.axis)
     known = clusters(experiment, adata, args.cluster_key)[experiment.rows_until(end_time)].unique()
     experiment.reaching(end_time, reference)
-    if args.resamples is not None:
+    if getattr(args, "resamples", None) is not None:
         whole("--resamples", args.resamples, 2)
     fates = {}
     for text in args.fates or []:

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-_TABLES = ["fates.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "holdout.csv"]
+_TABLES = ["fates.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "fate_scores.csv", "holdout.csv"]
 RUN_FILES = ["vae", "flow", "results.h5ad", "report.html", *_TABLES]
+MAP_FILES = ["cells.csv", "samples.csv", "query.png"]
 
 
 def say(args: Namespace, message: str) -> None:
@@ -21,15 +22,17 @@ def check_paths(args: Namespace) -> None:
         if out.suffix not in (".h5ad", ".csv"):
             raise ValueError(f"--out must name an .h5ad file for cells, or a .csv file for means, not {args.out}.")
     else:
-        targets = [out / name for name in RUN_FILES]
+        targets = [out / name for name in (MAP_FILES if args.command == "map" else RUN_FILES)]
         source = args.data.resolve() if args.command != "demo" else None
         if out.is_file():
             raise ValueError(f"--out must name a folder, and {args.out} is a file.")
-    if source is not None and not source.exists():
-        raise ValueError(f"{source} does not exist.")
+    inputs = [source, getattr(args, "model", None), args.run / "results.h5ad" if args.command == "map" else None]
+    for path in (path.resolve() for path in inputs if path is not None):
+        if not path.exists():
+            raise ValueError(f"{path} does not exist.")
+        if any(path.is_relative_to(target) or target.is_relative_to(path) for target in targets):
+            raise ValueError(f"Writing to {args.out} would change the input. Choose another --out.")
     if args.command == "holdout" and any(path.exists() for path in targets[:-1]):
         raise ValueError(f"{args.out} holds a run, and a folder is for one run's results. Choose another --out.")
-    if source is not None and any(source.is_relative_to(path) or path.is_relative_to(source) for path in targets):
-        raise ValueError(f"Writing to {args.out} would change the input. Choose another --out.")
     if not args.overwrite and (found := next(filter(Path.exists, targets), None)):
         raise ValueError(f"{found} exists. Choose another --out, or pass --overwrite.")

@@ -53,6 +53,7 @@ def _add_data(parser: ArgumentParser) -> None:
         help="obs column of groups that cells can't leave, such as donors; repeat it for several",
     )
     add("--growth-key", metavar="KEY", help="obs column of prior log growth per unit of time")
+    add("--clone-key", metavar="KEY", help="obs column of lineage barcodes, missing for cells that have none")
     add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, train on the most variable (2000)")
 
 
@@ -91,6 +92,10 @@ def build_parser() -> ArgumentParser:
 
     run = command("run", "train both models, and write them, the results and a report")
     _add_data(run)
+    add = run.add_argument_group("what you already have, instead of a new VAE").add_argument
+    add("--latent-key", metavar="KEY", help="obsm key of any embedding; nothing that needs a decoder is then asked")
+    add("--model", type=_path, metavar="DIR", help="a saved SCVI, SCANVI or FlatSCVI; a pickle, so only one you trust")
+    add("--flatten", action="store_true", help="start a flat VAE from that SCVI or SCANVI, and train it")
     add = run.add_argument_group("questions").add_argument
     add("--cluster-key", metavar="KEY", help="obs column of clusters: adds fates and driver genes")
     add(
@@ -100,7 +105,7 @@ def build_parser() -> ArgumentParser:
         help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER (each final cluster)",
     )
     add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
-    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates (0.25)")
+    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates (the clones', or 0.25)")
     add("--resamples", type=int, metavar="N", help="also give the fates' spread over this many resamples of the cells")
     add(
         "--reference",
@@ -131,6 +136,24 @@ def build_parser() -> ArgumentParser:
     add("--level", type=float, metavar="X", help="for a .csv: the level of the intervals (0.9)")
     add("--transform-batch", metavar="BATCH", help="the batch in which counts are given (the largest)")
     add("--extrapolate", action="store_true", help="allow a time up to one typical gap after the last time point")
+    add("--seed", type=int, default=0, help="(0)")
+    add("--accelerator", default="auto", help="auto, cpu or gpu")
+
+    place = command("map", "give a new sample a time and fates, by a saved run")
+    add = place.add_argument
+    add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
+    add("data", type=_path, metavar="QUERY", help="the new cells' raw counts, as .h5ad or .zarr; never changed")
+    add("--out", type=_path, required=True, metavar="DIR", help="folder to write to")
+    add("--layer", help="the query's layer with the counts, if they are not in X")
+    add("--use-raw", action="store_true", help="take the query's counts from .raw")
+    add("--sample-key", metavar="KEY", help="the query's obs column of samples, each of which gets a time")
+    add("--cluster-key", metavar="KEY", help="the run's obs column of clusters: adds labels and fates")
+    add("--fates", nargs="+", metavar="FATE", help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER")
+    add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
+    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates")
+    add("--condition", help="the arm to compare with, if there are several")
+    add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
+    add("--level", type=float, default=0.9, metavar="X", help="the level of the samples' intervals (0.9)")
     add("--seed", type=int, default=0, help="(0)")
     add("--accelerator", default="auto", help="auto, cpu or gpu")
 

@@ -7,29 +7,24 @@ import anndata as ad
 import pandas as pd
 
 from flatscvi import tl
-from flatscvi._checks import as_list
-from flatscvi._io import read_data, staged, write_csv, write_h5ad
-from flatscvi._scvi import quietly
+from flatscvi._io import staged, write_csv, write_h5ad
 from flatscvi.cli import _flags
 from flatscvi.cli._output import say
+from flatscvi.cli._saved import load_run
 from flatscvi.experiment import clusters
 from flatscvi.flow import LatentFlowModel
-from flatscvi.vae import FlatSCVI
+from flatscvi.training import as_decoder
 
 
 def predict(args: Namespace) -> None:
     """Write predicted cells, or a table of mean expression."""
-    adata = read_data(args.run / "results.h5ad")
-    with quietly():
-        vae = FlatSCVI.load(args.run / "vae", adata, accelerator=args.accelerator)
-        flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
-    groups = {", ".join(map(str, as_list(group))): group for group in flow.experiment.groups if group is not None}
-    options = {
-        "condition": _flags.named(args.condition, flow.conditions, "--condition"),
-        "group": None if args.group is None else groups[_flags.named(", ".join(args.group), groups, "--group")],
-        "transform_batch": _flags.named(args.transform_batch, vae.batches, "--transform-batch"),
+    flow, vae = load_run(args)
+    if vae is None:
+        raise ValueError(f"{args.run} was run on an embedding, which nothing decodes into genes. Run it with --model.")
+    options = _flags.population(flow.experiment, args) | {
+        "transform_batch": _flags.named(args.transform_batch, as_decoder(vae).batches, "--transform-batch"),
         "extrapolate": args.extrapolate,
-        "gene_list": _flags.genes(args.genes, adata.var_names),
+        "gene_list": _flags.genes(args.genes, flow.adata.var_names),
         "seed": args.seed,
     }
     times = list(dict.fromkeys(_flags.time_of(text, flow.experiment.axis) for text in args.time))
@@ -43,7 +38,7 @@ def predict(args: Namespace) -> None:
     say(args, f"Wrote {args.out}: {what}.")
 
 
-def _cells(flow: LatentFlowModel, vae: FlatSCVI, times: list, options: dict[str, Any], args: Namespace) -> ad.AnnData:
+def _cells(flow: LatentFlowModel, vae: Any, times: list, options: dict[str, Any], args: Namespace) -> ad.AnnData:
     if args.fate or args.cluster or args.level is not None:
         raise ValueError("--fate, --cluster and --level are for a table of means: let --out name a .csv file.")
     parts = [tl.predict(flow, vae, time, n_cells=args.n_cells, **options) for time in times]
@@ -57,7 +52,7 @@ def _cells(flow: LatentFlowModel, vae: FlatSCVI, times: list, options: dict[str,
     return predicted
 
 
-def _means(flow: LatentFlowModel, vae: FlatSCVI, times: list, options: dict[str, Any], args: Namespace) -> pd.DataFrame:
+def _means(flow: LatentFlowModel, vae: Any, times: list, options: dict[str, Any], args: Namespace) -> pd.DataFrame:
     if bool(args.cluster_key) != bool(args.fate or args.cluster):
         raise ValueError("For a table of means, --cluster-key and one of --fate and --cluster go together.")
     known = clusters(flow.experiment, flow.adata, args.cluster_key).categories if args.cluster_key else []

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
+
+from flatscvi._neighbours import nearest
+from flatscvi.experiment import Experiment
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,19 @@ class Landmarks:
         """Join two sets, whose islands stay apart."""
         theirs = vars(other) | {"island": other.island + self.island.max(initial=-1) + 1}
         return type(self)(**{name: np.concatenate([ours, theirs[name]]) for name, ours in vars(self).items()})
+
+    def near(self, experiment: Experiment, z: np.ndarray, like: np.ndarray, n: int) -> sparse.csr_array:
+        """Return points × landmarks: even weights on the ``n`` nearest of one island, in cells ``like``'s groups."""
+        groups, seen = experiment.group_codes[like], np.flatnonzero(~self.carried)
+        groups = np.where(np.isin(groups, self.group[seen]), groups, -1)
+        blocks, order = [], pd.Series(groups).groupby(groups).indices
+        for group, rows in order.items():
+            own = seen if group < 0 else seen[self.group[seen] == group]
+            found = own[nearest(experiment.cells.z[self.rows[own]], n, z[rows])[1]]
+            is_beside = self.island[found] == self.island[found[:, :1]]
+            weights, starts = is_beside / is_beside.sum(axis=1)[:, None], found.shape[1] * np.arange(len(rows) + 1)
+            blocks.append(sparse.csr_array((weights.ravel(), found.ravel(), starts), (len(rows), len(self))))
+        return sparse.csr_array(sparse.vstack(blocks))[np.argsort(np.concatenate(list(order.values())))]
 
 
 class Link(NamedTuple):

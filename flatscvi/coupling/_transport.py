@@ -1,5 +1,6 @@
 """The coupling of an arm: landmarks, their islands, and transport within groups."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import add
@@ -48,6 +49,8 @@ class IslandTransport:
         Seed of the landmarks.
     resample
         Draw each time point's cells again, with replacement.
+    growth
+        Gives further prior log growth, over an interval, of some cells.
     """
 
     def __init__(
@@ -59,9 +62,10 @@ class IslandTransport:
         relaxation: float | None,
         seed: int | np.random.Generator | None = 0,
         resample: bool = False,
+        growth: Callable[[int, np.ndarray], np.ndarray | float] = lambda k, rows: 0.0,
     ) -> None:
         self.experiment, self.course, self.settings, self.relaxation = experiment, course, settings, relaxation
-        self._x, self._rng = experiment.x, np.random.default_rng(seed)
+        self._x, self._rng, self._growth = experiment.x, np.random.default_rng(seed), growth
         affordable = np.sqrt(settings.plan_entries / len(course.segments))
         self._size = int(np.clip(affordable, settings.min_landmarks, settings.max_landmarks))
         self.landmarks = [self._choose(rows, resample) for rows in course.populations]
@@ -115,7 +119,8 @@ class IslandTransport:
         return pooled + landmarks[landmarks.carried], _End(used, np.flatnonzero(served), like)
 
     def _log_prior(self, k: int, landmarks: Landmarks) -> np.ndarray:
-        return self.course.segments[k].gap * self.experiment.cells.growth_prior[landmarks.rows]
+        given = self.course.segments[k].gap * self.experiment.cells.growth_prior[landmarks.rows]
+        return given + self._growth(k, landmarks.rows)
 
     def _interval(self, k: int, source: Landmarks, target: Landmarks) -> Interval:
         prior = self._log_prior(k, source)

@@ -1,6 +1,9 @@
 """The simulation's fate decision: a diffusion in a well that splits in two, solved exactly on a grid."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +20,16 @@ class Branching:
     density: np.ndarray
     velocity: np.ndarray  # the mean velocity of the cells at a point: drift − ½ variance ∇ log density
     fate: np.ndarray  # the share of a cell's final descendants that have fate A
+    step: Callable[[int], np.ndarray]  # gives a step's grid points × grid points: the expected offspring
+
+    def ancestors(self, branch: np.ndarray, steps: np.ndarray, at: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw where cells that are at ``branch`` after ``steps`` were at the earlier steps ``at``."""
+        place = np.abs(branch[:, None] - GRID).argmin(axis=1)
+        for start, end in reversed(list(pairwise(np.union1d(steps, at)))):
+            joint = self.density[start][:, None] * reduce(np.matmul, map(self.step, range(start, end)))
+            moving, ends = (at <= start) & (steps >= end), np.cumsum(joint.T, axis=1)
+            place[moving] = (ends[place[moving]] < rng.random((moving.sum(), 1)) * ends[place[moving], -1:]).sum(axis=1)
+        return GRID[place]
 
 
 def growth_rate(branch: np.ndarray, growth: float) -> np.ndarray:
@@ -40,4 +53,4 @@ def solve(bias: float, growth: float) -> Branching:
         descendants.append(step(N_STEPS - 1 - k) @ descendants[-1])
     table, pulled = np.array(density), np.array(descendants[::-1])
     velocity = drift - VARIANCE / 2 * np.gradient(np.log(table + 1e-300), GRID, axis=1)
-    return Branching(table / table.sum(axis=1, keepdims=True), velocity, pulled[..., 0] / pulled[..., 1])
+    return Branching(table / table.sum(axis=1, keepdims=True), velocity, pulled[..., 0] / pulled[..., 1], step)

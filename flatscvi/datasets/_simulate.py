@@ -1,6 +1,7 @@
 """A branching time course of counts, with the truth about every cell."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from scipy.special import expit, softmax
 
 from flatscvi._checks import fits_in_memory, non_negative, whole
 from flatscvi.datasets import _branching
+from flatscvi.datasets._clones import barcodes, deal_clones
 
 N_NUISANCE = 3  # axes of variation among cells that don't change with time
 FOLLOWS_AT = 0.7  # along a branch, where followers are half on
@@ -26,6 +28,7 @@ def simulate(
     arms: Mapping[str, float] | None = None,
     n_samples: int = 4,
     n_followers: int = 0,
+    barcoded: float = 0.0,
     seed: int | None = 0,
 ) -> AnnData:
     """Simulate progenitors that mature and choose between two fates, sequenced at uneven times and depths.
@@ -47,6 +50,8 @@ def simulate(
         Replicates in each arm. They differ slightly in expression and in their leaning to a fate.
     n_followers
         Genes for each fate that turn on, strongly, only once a cell has chosen it. The other drivers lead the choice.
+    barcoded
+        The share of cells that have a lineage barcode. Most clones have one to three cells, and 2% collide.
     seed
         Seed of everything.
 
@@ -54,8 +59,8 @@ def simulate(
     -------
     Negative-binomial counts in ``X`` and ``layers["counts"]``, and
 
-    - ``obs``: ``day``, ``cell_type``, ``sample``, ``condition`` (with arms), and the truth: ``fate``,
-      ``fate_probability`` (of A) and ``true_growth_rate``.
+    - ``obs``: ``day``, ``cell_type``, ``sample``, ``condition`` (with arms), ``clone`` (with barcodes), and the truth:
+      ``fate``, ``fate_probability`` (of A) and ``true_growth_rate``.
     - ``obsm``: ``true_state`` (maturity, branch, and nuisance axes) and its ``true_velocity`` per day.
     - ``var["driver"]``: the fate that a gene drives, or ``"none"``; and ``var["role"]``: ``"leader"``,
       ``"follower"`` or ``"none"``.
@@ -81,7 +86,10 @@ def simulate(
     depth = 0.8 * n_genes if depth is None else non_negative("depth", depth)
     rng = np.random.default_rng(seed)
     genes = _Genes(n_genes, whole("n_followers", n_followers, 0), rng)
-    obs, state, velocity = _cells(n_cells, days, growth, arms or {"": 0.0}, whole("n_samples", n_samples), rng)
+    if non_negative("barcoded", barcoded) > 1:
+        raise ValueError(f"`barcoded` is a share of the cells, from 0 to 1, and not {barcoded}.")
+    design = {"arms": arms or {"": 0.0}, "n_samples": whole("n_samples", n_samples), "barcoded": barcoded}
+    obs, state, velocity = _cells(n_cells, days, growth, rng, **design)
     sample_effects = 0.05 * rng.normal(size=(len(obs["sample"].cat.categories), n_genes))
     sizes = depth * rng.lognormal(0, 0.4, n_cells) * rng.lognormal(0, 0.1, len(days))[np.searchsorted(days, obs["day"])]
 
@@ -107,7 +115,7 @@ def simulate(
 
 
 def _cells(
-    n_cells: int, days: np.ndarray, growth: float, arms: Mapping[str, float], n_samples: int, rng: np.random.Generator
+    n_cells: int, days: np.ndarray, growth: float, rng: np.random.Generator, *, arms: Any, n_samples: Any, barcoded: Any
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     span, grid = np.ptp(days), _branching.GRID
     shares = np.cumsum(rng.uniform(0.7, 1.3, len(days)))
@@ -121,14 +129,19 @@ def _cells(
     state = np.column_stack([progress + 0.04 * rng.normal(size=n_cells), rng.normal(size=(n_cells, 1 + N_NUISANCE))])
     velocity, fate = np.zeros_like(state), np.zeros(n_cells)
     velocity[:, 0] = 1 / span
+    steps, clone, tagging = np.round(progress * _branching.N_STEPS).astype(int), np.full(n_cells, -1), rng.spawn(1)[0]
     for number, push in enumerate(np.repeat(list(arms.values()), n_samples)):
         truth = _branching.solve(push + 0.05 * rng.normal(), growth * span)
         for k in np.unique(point[sample == number]):
             rows = np.flatnonzero((sample == number) & (point == k))
-            step = round(progress[rows[0]] * _branching.N_STEPS)
+            step = steps[rows[0]]
             branch = rng.choice(grid, len(rows), p=truth.density[step]) + rng.uniform(-0.01, 0.01, len(rows))
             state[rows, 1], fate[rows] = branch, np.interp(branch, grid, truth.fate[step])
             velocity[rows, 1] = np.interp(branch, grid, truth.velocity[step]) / span
+        if len(rows := np.flatnonzero((sample == number) & (tagging.random(n_cells) < barcoded))):
+            own = deal_clones(truth, state[rows, 1], steps[rows], np.unique(steps), tagging)
+            clone[rows] = clone.max() + 1 + own
+            state[rows, 2:] = state[rows[np.unique(own, return_index=True)[1]], 2:][own]  # sisters inherit these
 
     committed = (np.abs(state[:, 1]) > 0.5) | (point == len(days) - 1)
     fate = np.where(point == len(days) - 1, state[:, 1] > 0, fate)
@@ -141,7 +154,7 @@ def _cells(
         "fate": pd.Categorical(np.where(rng.random(n_cells) < fate, "A", "B")),
         "fate_probability": fate,
         "true_growth_rate": _branching.growth_rate(state[:, 1], growth),
-    }
+    } | ({"clone": barcodes(clone, tagging)} if barcoded else {})
     return pd.DataFrame(columns, index=[f"cell_{i}" for i in range(n_cells)]), state, velocity
 
 

@@ -48,6 +48,7 @@ def holdout(
     couple_within: str | Sequence[str] | None = None,
     sample_key: str | None = None,
     growth_key: str | None = None,
+    clone_key: str | None = None,
     allow_confounded_batches: bool = False,
     n_top_genes: int = 2000,
     cache_dir: str | os.PathLike | None = None,
@@ -80,7 +81,7 @@ def holdout(
         left-out cells.
     layer, batch_key, labels_key, categorical_covariate_keys, continuous_covariate_keys
         As in :meth:`flatscvi.FlatSCVI.setup_anndata`.
-    time_map, condition_key, couple_within, sample_key, growth_key, allow_confounded_batches
+    time_map, condition_key, couple_within, sample_key, growth_key, clone_key, allow_confounded_batches
         As in :meth:`flatscvi.LatentFlowModel.setup_anndata`. Each arm and group is scored alone.
     n_top_genes
         With more genes than this, the most variable are chosen within each fold.
@@ -122,6 +123,7 @@ def holdout(
         "couple_within": couple_within,
         "sample_key": sample_key,
         "growth_key": growth_key,
+        "clone_key": clone_key,
     }
     experiment = Experiment.read(adata, Keys(time_key, time_map=time_map, **flow_keys))
     batches = [batch_key, *(categorical_covariate_keys or [])]

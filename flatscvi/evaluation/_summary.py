@@ -16,12 +16,13 @@ _BANDS = {"interval_coverage": "coverage", "interval_width": "width"}
 
 @dataclass(frozen=True)
 class HoldoutSummary:
-    """Energy distances in gene space, and what they mean.
+    """Scores on what the models never saw, and what they mean.
 
     Attributes
     ----------
     table
-        A row per group and method, best first: the ``mean`` over left-out times and seeds, its ``sd`` over seeds, and
+        That of :func:`score_fates` or, for time points, a row per group and method, best first: the ``mean`` energy
+        distance in gene space over left-out times and seeds, its ``sd`` over seeds, and
         ``vs_mixture``, its ratio to the mixture's. A model also has the mean ``coverage`` and ``width`` of its 90%
         intervals. A left-out last time point is a group of its own.
     verdict

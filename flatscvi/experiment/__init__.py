@@ -2,7 +2,8 @@
 
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import named_batches, strays
-from flatscvi.experiment._cells import Cells, Keys
+from flatscvi.experiment._cells import Cells, Keys, read_labels, read_latent
+from flatscvi.experiment._clones import NO_CLONE, check_clones, read_clones
 from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._join import Join, all_counts
@@ -12,6 +13,7 @@ from flatscvi.experiment._origin import correction_of, note_embedding
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
 
 __all__ = [
+    "NO_CLONE",
     "Cells",
     "Counts",
     "Course",
@@ -24,6 +26,7 @@ __all__ = [
     "SmoothDecoder",
     "TimeAxis",
     "all_counts",
+    "check_clones",
     "check_embedding",
     "clusters",
     "correction_of",
@@ -31,6 +34,9 @@ __all__ = [
     "locate",
     "named_batches",
     "note_embedding",
+    "read_clones",
+    "read_labels",
+    "read_latent",
     "read_points",
     "select",
     "strays",

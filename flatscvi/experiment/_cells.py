@@ -11,6 +11,7 @@ from anndata import AnnData
 from flatscvi._checks import as_list, obs_column, points, some
 from flatscvi._labels import plain
 from flatscvi.experiment._axis import TimeAxis
+from flatscvi.experiment._clones import NO_CLONE, read_clones
 
 MAX_LATENT = 512
 
@@ -26,6 +27,7 @@ class Keys:
     couple_within: str | Sequence[str] | None = None
     sample_key: str | None = None
     growth_key: str | None = None
+    clone_key: str | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -40,7 +42,7 @@ class Keys:
     @property
     def columns(self) -> list[str]:
         """The ``obs`` columns of the design, other than time."""
-        named = [self.condition_key, *self.groups, self.sample_key, self.growth_key]
+        named = [self.condition_key, *self.groups, self.sample_key, self.growth_key, self.clone_key]
         return [key for key in named if key is not None]
 
 
@@ -63,7 +65,8 @@ def read_labels(adata: AnnData, key: str | None, allow_missing: bool = False) ->
         return np.full(adata.n_obs, None)
     codes, labels = pd.factorize(obs_column(adata, key))
     if (codes < 0).any() and not allow_missing:
-        raise ValueError(f"obs[{key!r}] is missing for {(codes < 0).sum():,} cells. Fill it in or drop them.")
+        cure = " If these are lineage barcodes, pass them as `clone_key`." * (len(labels) > (codes >= 0).sum() / 50)
+        raise ValueError(f"obs[{key!r}] is missing for {(codes < 0).sum():,} cells. Fill it in or drop them.{cure}")
     return np.array([*map(plain, labels), None], dtype=object)[codes]
 
 
@@ -84,6 +87,7 @@ class Cells:
     group: np.ndarray
     sample: np.ndarray
     growth_prior: np.ndarray
+    clone: np.ndarray  # a number, or −1 for a cell with no barcode
 
     @classmethod
     def read(cls, adata: AnnData, keys: Keys, axis: TimeAxis) -> Self:
@@ -91,14 +95,19 @@ class Cells:
         growth = np.zeros(adata.n_obs)
         if keys.growth_key is not None:
             growth = points(obs_column(adata, keys.growth_key).to_frame(), name=f"obs[{keys.growth_key!r}]")[:, 0]
+        time, group = axis.times_of(obs_column(adata, keys.time_key)), _read_groups(adata, keys.groups)
+        clone = np.full(adata.n_obs, NO_CLONE)
+        if keys.clone_key is not None:
+            clone = read_clones(obs_column(adata, keys.clone_key), time, group)
         return cls(
             names=np.array(adata.obs_names, dtype=object),
             z=np.empty((adata.n_obs, 0)) if keys.latent_key is None else read_latent(adata, keys.latent_key).copy(),
-            time=axis.times_of(obs_column(adata, keys.time_key)),
+            time=time,
             condition=read_labels(adata, keys.condition_key, allow_missing=True),
-            group=_read_groups(adata, keys.groups),
+            group=group,
             sample=read_labels(adata, keys.sample_key),
             growth_prior=growth.copy(),
+            clone=clone,
         )
 
     def subset(self, rows: np.ndarray) -> Self:

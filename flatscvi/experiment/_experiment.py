@@ -96,7 +96,7 @@ class Experiment:
             warnings.warn(
                 f"`couple_within` has no effect on {1 - share:.0%} of the cells: their groups are too small, or are "
                 f"seen at one time only. A group needs {min_cells} cells at both ends of an interval; the other cells "
-                "are coupled with the whole population.",
+                "are coupled with the whole population. If these are lineage barcodes, pass them as `clone_key`.",
                 stacklevel=3,
             )
 

@@ -77,6 +77,11 @@ class Join:
             check_counts(adata, layer)  # or the VAE would be blamed for data that was normalised
         return agrees
 
+    @property
+    def has_counts(self) -> bool:
+        """Whether the counts of all the flow's cells are at hand."""
+        return self._counts is not None and bool((self._rows >= 0).all())
+
     def covariates_of(self, cells: np.ndarray) -> np.ndarray | None:
         """Return the flow's cells as positions in the VAE's data, if they are all there."""
         return self._rows[cells] if self._in_vae and (self._rows[cells] >= 0).all() else None

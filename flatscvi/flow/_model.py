@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -16,13 +17,15 @@ from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, poin
 from flatscvi._labels import plain_map
 from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, as_not_minified, quietly
 from flatscvi._settings import Settings
-from flatscvi.coupling import Coupling, IslandTransport
+from flatscvi.coupling import Couplings
 from flatscvi.experiment import (
+    NO_CLONE,
     Cells,
     Course,
     Dynamics,
     Experiment,
     Keys,
+    check_clones,
     check_embedding,
     correction_of,
     read_points,
@@ -90,15 +93,15 @@ class LatentFlowModel(Model):
             raise ValueError("`growth_penalty` must be at least 0.01.")
         self._interpolation, self._relaxation = interpolation, growth_penalty if unbalanced else None
         self._network = (whole("n_hidden", n_hidden), whole("n_layers", n_layers), non_negative("sigma", sigma))
-        self._grows = unbalanced or self.get_setup_arg("growth_key") is not None
         self._model_summary_string = (
             f"LatentFlowModel with interpolation: {interpolation}, sigma: {sigma}, unbalanced: {unbalanced}, "
             f"n_hidden: {n_hidden}, n_layers: {n_layers}."
         )
         self.init_params_ = self._get_init_params(locals())
         self._keys, self._axis = Keys.among(self.registry_["setup_args"]), TimeField.saved_axis(self.registry_)
+        self._grows = unbalanced or self._keys.growth_key is not None or self._keys.clone_key is not None
         self.settings_ = asdict(Settings())
-        self._couplings: dict[tuple, Coupling] = {}
+        self.fitted_diffusion_: float | None = None
         self._lineages: dict[Any, tuple[Any, Lineage | None]] = {}
         if registry is None:  # a loaded model gets its cells from the file
             self.cells_ = vars(Cells.read(adata, self._keys, self._axis))
@@ -113,6 +116,7 @@ class LatentFlowModel(Model):
 
     @cells_.setter
     def cells_(self, arrays: dict[str, Any]) -> None:
+        arrays = {"clone": np.full(len(arrays["z"]), NO_CLONE)} | arrays  # before format 4 there were none
         cells = Cells(**{name: np.asarray(values) for name, values in arrays.items()})
         self._experiment = Experiment(self._keys, self._axis, cells)
         self._experiment.scale  # noqa: B018 (refuses an embedding with no spread)
@@ -138,6 +142,7 @@ class LatentFlowModel(Model):
         sample_key: str | None = None,
         growth_key: str | None = None,
         allow_confounded_batches: bool = False,
+        clone_key: str | None = None,
         **kwargs: Any,
     ) -> None:
         """Register the data. It needs no ``X``.
@@ -164,12 +169,16 @@ class LatentFlowModel(Model):
         allow_confounded_batches
             Accept an embedding that was corrected for batches that each belong to one time point, or that has lost
             development to its batch correction.
+        clone_key
+            ``obs`` column of lineage barcodes, missing for cells that have none. Clones then inform who descends from
+            whom, growth and :attr:`diffusion`.
         **kwargs
             Passed by ``load``.
 
         Notes
         -----
-        It writes only scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``.
+        It writes scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``, and the ``latent_key``, which the plots
+        then default to, in ``uns["flatscvi_latent_key"]``.
         """
         time_map = plain_map(time_map)
         couple_within = (
@@ -184,9 +193,11 @@ class LatentFlowModel(Model):
             if not allow_confounded_batches:
                 experiment.check_correction(*correction_of(adata, experiment.cells.z))
             experiment.check_groups(Settings.min_group_cells)
+            if clone_key is not None:
+                check_clones(experiment.cells.clone, experiment.cells.time, clone_key)
             axis = experiment.axis
             logger.info(axis.describe())
-        columns = {"condition": condition_key, "sample": sample_key, "growth": growth_key}
+        columns = {"condition": condition_key, "sample": sample_key, "growth": growth_key, "clone": clone_key}
         columns |= {f"group{place or ''}": key for place, key in enumerate(as_list(couple_within))}
         columns[REGISTRY_KEYS.MINIFY_TYPE_KEY] = None  # which tells scvi-tools that it may load data without counts
         anndata_fields = [TimeField(time_key, axis), *(ColumnField(*column) for column in columns.items())]
@@ -196,6 +207,7 @@ class LatentFlowModel(Model):
         with quietly():  # scvi-tools announces that it numbers the embedding's columns
             manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
+        adata.uns[_keys.LATENT_KEY] = latent_key
 
     def train(
         self,
@@ -227,7 +239,14 @@ class LatentFlowModel(Model):
         experiment, seed, hardware = self._experiment, fixed_seed(), Hardware.choose(accelerator, devices)
         n_segments = len(experiment.segments)
         batch_size = default_batch_size(n_segments) if batch_size is None else whole("batch_size", batch_size)
-        couplings = {arm: self._coupling(course, seed=0) for arm, course in experiment.courses.items()}
+        self.fitted_diffusion_ = self._couplings.fit_diffusion()
+        couplings = {arm: self._couplings.of(course, self.diffusion) for arm, course in experiment.courses.items()}
+        if self._keys.clone_key is not None and not (
+            self.fitted_diffusion_ or any(c.leads for c in couplings.values())
+        ):  # type: ignore[attr-defined]
+            logger.warning(
+                f"The clones of obs[{self._keys.clone_key!r}] are no more alike than random cells, so they changed little."
+            )
         pairs = draw_pairs(experiment, couplings, self._interpolation, seed)
         plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **plan_kwargs or {})
         max_epochs = default_epochs(n_segments, batch_size) if max_epochs is None else max_epochs
@@ -243,15 +262,18 @@ class LatentFlowModel(Model):
 
     def _data_identity(self) -> Any:
         cells = self._experiment.cells
-        return cells.z, cells.time, cells.growth_prior, cells.condition.astype(str), self._experiment.group_codes
-
-    def _coupling(self, course: Course, seed: int | None, resample: bool = False) -> Coupling:
-        """Return an arm's coupling. That of seed 0, which the networks follow and fates default to, is kept."""
-        key = (course.condition, seed, resample)
-        coupling = self._couplings.get(key) or IslandTransport(
-            self._experiment, course, self._settings, relaxation=self._relaxation, seed=seed, resample=resample
+        return (
+            cells.z,
+            cells.time,
+            cells.growth_prior,
+            cells.condition.astype(str),
+            self._experiment.group_codes,
+            cells.clone,
         )
-        return self._couplings.setdefault(key, coupling) if seed == 0 and not resample else coupling
+
+    @cached_property
+    def _couplings(self) -> Couplings:
+        return Couplings(self._experiment, self._experiment.cells.clone, self._settings, self._relaxation)
 
     @property
     def time_points(self) -> dict[Any, float]:
@@ -262,6 +284,11 @@ class LatentFlowModel(Model):
     def conditions(self) -> list:
         """The arms. Empty without a ``condition_key``."""
         return self._experiment.conditions
+
+    @property
+    def diffusion(self) -> float:
+        """The noise that fates default to, in :attr:`diffusion_unit`: what the clones show, or else an assumed 0.25."""
+        return self.fitted_diffusion_ or self._settings.diffusion
 
     @property
     def diffusion_unit(self) -> float:
@@ -394,7 +421,7 @@ class LatentFlowModel(Model):
             The arm to move in. It need not be the cells' own: that asks what they would have done there.
         diffusion
             Noise along the paths, in :attr:`diffusion_unit`. It gives a cell many futures and keeps the population
-            at each time. Snapshots cannot determine it, so it is an assumption.
+            at each time. Snapshots cannot determine it, but clones can: see :attr:`diffusion`.
         seed
             Seed of that noise.
 
@@ -519,13 +546,32 @@ class LatentFlowModel(Model):
         -------
         The chain. Each arm's latest is kept, so that a series of questions pays for it once.
         """
-        experiment, settings = self.experiment, self._settings
-        course = experiment.course(condition)
-        if diffusion is not None:
-            settings = replace(settings, diffusion=check_diffusion(diffusion))
+        experiment, course = self.experiment, self._experiment.course(condition)
+        settings = replace(
+            self._settings, diffusion=self.diffusion if diffusion is None else check_diffusion(diffusion)
+        )
         key, lineage = self._lineages.get(course.condition, (None, None))
         if lineage is None or seed is None or resample or key != (settings, seed):
-            lineage = Lineage(experiment, course, self._coupling(course, seed, resample), settings)
+            lineage = Lineage(experiment, course, self._couplings.of(course, self.diffusion, seed, resample), settings)
             if not resample:
                 self._lineages[course.condition] = (settings, seed), lineage
         return lineage
+
+    def get_lineages_given(self, clones: np.ndarray, conditions: Sequence[Any]) -> list[Lineage]:
+        """Return the chains that the flow would have with other barcodes, as :func:`flatscvi.tl.score_fates` needs.
+
+        Parameters
+        ----------
+        clones
+            Each training cell's clone as a number, or −1.
+        conditions
+            The arms.
+
+        Returns
+        -------
+        A chain for each arm, at the diffusion that those clones show.
+        """
+        experiment, couplings = self.experiment, Couplings(self._experiment, clones, self._settings, self._relaxation)
+        settings = replace(self._settings, diffusion=couplings.fit_diffusion() or self._settings.diffusion)
+        courses = map(experiment.course, conditions)
+        return [Lineage(experiment, course, couplings.of(course, settings.diffusion), settings) for course in courses]

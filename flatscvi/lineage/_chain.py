@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
 from flatscvi.coupling import Coupling, Link
 from flatscvi.experiment import Course, Experiment
@@ -49,17 +47,7 @@ class Lineage:
 
     def near(self, z: np.ndarray, like: np.ndarray, k: int) -> sparse.csr_array:
         """Return points × states: weights that place points at time point ``k``, in the cells ``like``'s groups."""
-        states, groups = self._states[k], self.experiment.group_codes[like]
-        seen = np.flatnonzero(~states.carried)
-        groups = np.where(np.isin(groups, states.group[seen]), groups, -1)
-        blocks, order = [], pd.Series(groups).groupby(groups).indices
-        for group, rows in order.items():
-            own = seen if group < 0 else seen[states.group[seen] == group]
-            found = own[nearest(self.experiment.cells.z[states.rows[own]], self.settings.cell_neighbours, z[rows])[1]]
-            weights = shares(states.island[found] == states.island[found[:, :1]])
-            starts = found.shape[1] * np.arange(len(rows) + 1)
-            blocks.append(sparse.csr_array((weights.ravel(), found.ravel(), starts), (len(rows), len(states))))
-        return sparse.csr_array(sparse.vstack(blocks))[np.argsort(np.concatenate(list(order.values())))]
+        return self._states[k].near(self.experiment, z, like, self.settings.cell_neighbours)
 
     def members(self, k: int) -> sparse.csr_array:
         """Return time point ``k``'s cells × states: a landmark is itself, and another cell is its nearest landmarks."""

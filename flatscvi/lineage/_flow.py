@@ -33,6 +33,9 @@ class Flow(Protocol):
     ) -> Lineage:
         """Return one arm's chain."""
 
+    def get_lineages_given(self, clones: Any, conditions: Any) -> list[Lineage]:
+        """Return some arms' chains, had the cells these clones."""
+
     def sample(
         self,
         time: Any,

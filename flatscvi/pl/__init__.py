@@ -5,6 +5,7 @@ As in scanpy, each takes ``ax`` and returns the axes that it drew on. None write
 
 from flatscvi.pl._charts import arms, drivers, gene_trends, history, holdout
 from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, paths, predicted, velocity
+from flatscvi.pl._query import query
 from flatscvi.pl._sankey import sankey
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "holdout",
     "paths",
     "predicted",
+    "query",
     "sankey",
     "velocity",
 ]

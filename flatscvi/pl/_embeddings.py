@@ -31,7 +31,7 @@ def embedding(
     adata: AnnData,
     color: str | None = None,
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot the cells in two dimensions, coloured by an ``obs`` column.
@@ -48,7 +48,7 @@ def embedding(
         first two principal components are shown, on which straight lines stay straight. On any other embedding, paths
         and predicted cells are placed among their nearest real cells.
     latent_key
-        The ``obsm`` key of the latent space.
+        The ``obsm`` key of the latent space. By default it is the one that a flow was last set up with.
     ax
         The axes to draw on. By default a new figure is made.
 
@@ -76,7 +76,7 @@ def geometry(
     table: pd.DataFrame,
     color: str = "condition_number",
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot a measure of flatness over the cells, to see where the latent space is not flat.
@@ -110,7 +110,7 @@ def geodesics(
     curves: np.ndarray,
     color: str | None = None,
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot geodesics beside the straight lines between their ends. In a flat space the two coincide.
@@ -132,7 +132,7 @@ def geodesics(
     -------
     The axes.
     """
-    view, ax = View(adata, basis, latent_key), panel(ax)
+    view, ax = View(adata, basis, latent_key or _keys.LATENT), panel(ax)
     view.draw(ax, color)
     lines = np.linspace(curves[:, 0], curves[:, -1], curves.shape[1], axis=1)
     ax.add_collection(LineCollection(list(view.place(curves)), colors="#e6550d", linewidths=2.2))
@@ -147,7 +147,7 @@ def velocity(
     color: str | None = None,
     basis: str | None = None,
     velocity_key: str = _keys.VELOCITY,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     density: float = 1.3,
     ax: Axes | None = None,
 ) -> Axes:
@@ -201,7 +201,7 @@ def paths(
     trajectories: np.ndarray,
     color: str | None = None,
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     max_paths: int = 100,
     ax: Axes | None = None,
 ) -> Axes:
@@ -241,7 +241,7 @@ def predicted(
     prediction: AnnData,
     color: str | None = None,
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Plot predicted cells, in red, over the real ones.
@@ -273,7 +273,7 @@ def predicted(
     """
     view, ax = View(adata, basis, latent_key), panel(ax)
     view.draw(ax, color, alpha=0.5)
-    shown = prediction.obsm[latent_key][:: 1 + prediction.n_obs // 2000]
+    shown = prediction.obsm[view.latent_key][:: 1 + prediction.n_obs // 2000]
     ax.scatter(*view.place(shown).T, color="#d7191c", edgecolor="white", linewidths=0.2, s=9, rasterized=True)
     times = ", ".join(f"{t:g}" for t in np.unique(prediction.obs[_keys.PREDICTED_TIME]))
     ax.set_title(f"Cells predicted for time {times} (red)")
@@ -285,7 +285,7 @@ def fates(
     probabilities: pd.DataFrame,
     fates: Sequence[Any] | None = None,
     basis: str | None = None,
-    latent_key: str = _keys.LATENT,
+    latent_key: str | None = None,
     ax: Any = None,
 ) -> list[Axes]:
     """Plot each cell's probability of reaching a fate, a panel per fate.

@@ -25,11 +25,12 @@ class View:
     among its nearest cells. At most 30,000 random cells are drawn.
     """
 
-    def __init__(self, adata: AnnData, basis: str | None, latent_key: str) -> None:
+    def __init__(self, adata: AnnData, basis: str | None, latent_key: str | None) -> None:
+        latent_key = latent_key or str(adata.uns.get(_keys.LATENT_KEY, _keys.LATENT))
         key = next((k for k in (basis or latent_key, f"X_{basis}") if k in adata.obsm), None)
         if key is None:
             raise KeyError(f"adata.obsm has no {basis or latent_key!r}. It has: {some(adata.obsm)}.")
-        self.adata, self._latent_key, self._is_latent = adata, latent_key, key == latent_key
+        self.adata, self.latent_key, self._is_latent = adata, latent_key, key == latent_key
         self.rows = np.random.default_rng(0).permutation(adata.n_obs)[:MAX_DRAWN]
         coordinates = points(np.asarray(adata.obsm[key])[self.rows], name=f"adata.obsm[{key!r}]")
         if self._is_latent:
@@ -43,7 +44,7 @@ class View:
     @property
     def z(self) -> np.ndarray:
         """The drawn cells' latent points."""
-        return np.asarray(self.adata.obsm[self._latent_key])[self.rows]
+        return np.asarray(self.adata.obsm[self.latent_key])[self.rows]
 
     def place(self, z: Any) -> np.ndarray:
         """Return the positions of latent points (… × d) in the view."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from flatscvi._checks import whole
+from flatscvi._checks import as_level, whole
 from flatscvi._neighbours import nearest
 from flatscvi.experiment import Course, Dynamics
 from flatscvi.prediction._intervals import MIN_TIME_POINTS, half_width
@@ -131,8 +131,7 @@ class Trend:
 
     def band(self, times: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the means, and the two ends of their intervals, each times × the panel's columns."""
-        if not 0 < level < 1:
-            raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
+        level = as_level(level)
         means, widths = self.means(times), np.full((len(times), 1), np.nan)
         if not self.has_intervals:
             warnings.warn(

@@ -1,5 +1,6 @@
 """What a run found."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from flatscvi import tl
-from flatscvi.report._models import FlatDecoder, TrainedFlow
+from flatscvi.evaluation import TooFewClones
+from flatscvi.report._models import TrainedFlow
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Findings:
     """Both models, and the answers that the command writes and the report shows."""
 
     flow: TrainedFlow
-    vae: FlatDecoder
+    vae: Any  # a FlatDecoder, another model with a decoder, or None
     velocity: np.ndarray
     question: Question | None = None
     reference: Any = None
@@ -35,12 +37,13 @@ class Findings:
     drivers: pd.DataFrame | None = None
     knock_outs: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
+    fate_scores: tl.HoldoutSummary | None = None
 
     @classmethod
     def collect(
         cls,
         flow: TrainedFlow,
-        vae: FlatDecoder,
+        vae: Any,
         *,
         question: Question | None,
         driver_options: dict[str, Any],
@@ -61,7 +64,13 @@ class Findings:
 
         fates = tl.fate_probabilities(flow, **vars(question), n_resamples=n_resamples)
         found.fates, found.fates_sd = (for_all(fates), None) if n_resamples is None else map(for_all, fates[:2])
-        found.drivers = tl.driver_genes(flow, vae, **vars(question) | driver_options)
+        if driver_options:  # there are none without counts
+            found.drivers = tl.driver_genes(flow, vae, **vars(question) | driver_options)
+        if flow.experiment.keys.clone_key is not None:
+            with suppress(TooFewClones):
+                found.fate_scores = tl.score_fates(
+                    flow, question.cluster_key, fates=question.fates, end_time=question.end_time
+                )
         if knock_out:
             found.knock_outs = tl.screen(flow, vae, knock_out=knock_out, **vars(question))
         own, times = cells.condition[rows] == reference, cells.time[rows]

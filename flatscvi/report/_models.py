@@ -1,6 +1,6 @@
 """What the report asks of the models, besides the questions of :mod:`flatscvi.tl`."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ class TrainedFlow(Flow, Trained, Protocol):
         """Return each cell's velocity."""
 
 
+@runtime_checkable
 class FlatDecoder(Decoder, Trained, Protocol):
     """A decoder that knows its own geometry."""
 

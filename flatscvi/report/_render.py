@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader
 from flatscvi import _keys, pl, tl
 from flatscvi.experiment import locate
 from flatscvi.report._findings import Findings
+from flatscvi.report._models import FlatDecoder
 
 PACKAGES = ("flatscvi", "scvi-tools", "torch", "lightning", "anndata", "scanpy", "pot", "torchdyn")
 GEOMETRY_CELLS = 3000
@@ -33,7 +34,9 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     experiment, rng = flow.experiment, np.random.default_rng(0)
     adata, cells = locate(experiment, flow.adata)[0], experiment.cells
     light = AnnData(
-        obs=adata.obs.copy(), obsm={_keys.LATENT: cells.z, _keys.VELOCITY: findings.velocity}, uns=adata.uns
+        obs=adata.obs.copy(),
+        obsm={_keys.LATENT: cells.z, _keys.VELOCITY: findings.velocity},
+        uns={**adata.uns, _keys.LATENT_KEY: _keys.LATENT},
     )
     light.obs["time"], light.obs_names = cells.time, np.arange(adata.n_obs).astype(str)
     sample = np.sort(rng.permutation(adata.n_obs)[:GEOMETRY_CELLS])
@@ -41,29 +44,24 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
     widest = max(course.segments, key=lambda segment: segment.gap)
     starts = cells.z[rng.permutation(course.populations[0])[:60]]
     steps = np.interp(np.linspace(0, len(course.segments), 40), range(len(course.times)), course.times)
-    prediction = tl.predict(
-        flow,
-        vae,
-        float(f"{widest.start + widest.gap / 2:.6g}"),
-        n_cells=500,
-        condition=findings.reference,
-        gene_list=[0],
-    )
-
     color = None if findings.question is None else findings.question.cluster_key
     plots = {
-        "vae": pl.history(vae.history),
         "flow": pl.history(flow.history),
-        "geometry": pl.geometry(light[sample], vae.get_geometry(indices=sample).set_axis(light.obs_names[sample])),
-        "geodesics": pl.geodesics(light, vae.get_geodesic(*ends)),
         "velocity": pl.velocity(light, "time"),
         "paths": pl.paths(
             light,
             flow.get_trajectories(starts, steps, condition=findings.reference),
             color,
         ),
-        "predicted": pl.predicted(light, prediction, "time"),
     }
+    midway = float(f"{widest.start + widest.gap / 2:.6g}")
+    z = flow.sample(midway, n_cells=500, condition=findings.reference)
+    prediction = AnnData(obs={_keys.PREDICTED_TIME: np.full(len(z), midway)}, obsm={_keys.LATENT: z})
+    plots["predicted"] = pl.predicted(light, prediction, "time")
+    if is_flat := isinstance(vae, FlatDecoder):
+        geometry = vae.get_geometry(indices=sample).set_axis(light.obs_names[sample])
+        plots |= {"vae": pl.history(vae.history), "geometry": pl.geometry(light[sample], geometry)}
+        plots["geodesics"] = pl.geodesics(light, vae.get_geodesic(*ends))
     images = {name: _image(axes) for name, axes in plots.items()} | _fate_images(findings, light)
     if findings.holdout is not None:
         images["holdout"] = _image(pl.holdout(findings.holdout))
@@ -75,7 +73,10 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         times=[(t, ", ".join(group.unique()), len(group)) for t, group in labels.groupby(cells.time)],
         arms=experiment.conditions,
         reference=findings.reference,
-        flatness=vae.get_flatness_summary(n_pairs=100),
+        flatness=vae.get_flatness_summary(n_pairs=100) if is_flat else None,
+        has_fates=findings.fates is not None,
+        has_clones=experiment.keys.clone_key is not None,
+        fate_scores=findings.fate_scores,
         images=images,
         drivers=None if findings.drivers is None else _driver_rows(findings.drivers),
         knock_outs=None if findings.knock_outs is None else _largest_shifts(findings.knock_outs),
@@ -104,31 +105,34 @@ def _driver_rows(drivers: pd.DataFrame) -> list[tuple]:
 
 def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
     flow, vae, arm = findings.flow, findings.vae, findings.reference
-    if findings.question is None or findings.fates is None or findings.drivers is None:
+    if findings.question is None or findings.fates is None:
         return {}
     key, asked = findings.question.cluster_key, vars(findings.question) | {"condition": arm}
-    shares, passed = findings.fates.mean(), _significant(findings.drivers)
-    common, driven = (part.nlargest(MAX_FATES).index for part in (shares, shares[shares.index.isin(passed["fate"])]))
+    flows = tl.cluster_flows(flow, key, condition=arm, diffusion=findings.question.diffusion)
+    images = {
+        "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
+        "sankey": _image(pl.sankey(flows, light, key)),
+    }
+    shares = findings.fates.mean()
+    if findings.comparison is not None:
+        common = shares.nlargest(MAX_FATES).index
+        images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))
+    if findings.drivers is None:
+        return images
+    passed = _significant(findings.drivers)
+    driven = shares[shares.index.isin(passed["fate"])].nlargest(MAX_FATES).index
     drivers = findings.drivers[findings.drivers["fate"].isin(driven)]
     reached = tl.fate_probabilities(flow, **asked).any()
     shown = [fate for fate in driven if reached.get(fate)][:4]
     is_gene = passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)  # sets have no trend here
     best = passed[passed["fate"].isin(shown) & is_gene]
     genes = list(dict.fromkeys(best.groupby("fate", sort=False)["gene"].first()))
-    images = {
-        "fates": _image(pl.fates(light, findings.fates.set_axis(light.obs_names))),
-        "sankey": _image(
-            pl.sankey(tl.cluster_flows(flow, key, condition=arm, diffusion=findings.question.diffusion), light, key)
-        ),
-    }
     if len(driven):
         images["drivers"] = _image(pl.drivers(drivers))
-    if genes:
+    if genes and vae is not None:
         level = 0.9 if len(flow.experiment.course(arm).times) > 2 else None
         options: dict[str, Any] = {"times": 25, "n_cells": 200, "level": level}
         trends = {fate: tl.gene_trends(flow, vae, genes, fate=fate, **options, **asked) for fate in shown}
         observed = {fate: tl.observed_trends(flow, vae, genes, fate=fate, **asked) for fate in shown}
         images["trends"] = _image(pl.gene_trends(trends, observed, light, key))
-    if findings.comparison is not None:
-        images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))
     return images

@@ -9,7 +9,9 @@ from flatscvi.tl._fates import cluster_flows, fate_probabilities, transition_tab
 from flatscvi.tl._genes import gene_velocity
 from flatscvi.tl._perturb import perturb, screen
 from flatscvi.tl._predict import predict, transfer_labels
+from flatscvi.tl._query import map_query
 from flatscvi.tl._relatives import ancestors, descendants
+from flatscvi.tl._score import score_fates
 from flatscvi.tl._spread import Spread
 from flatscvi.tl._trends import gene_trends, observed_trends, predict_expression
 
@@ -28,10 +30,12 @@ __all__ = [
     "gene_trends",
     "gene_velocity",
     "holdout",
+    "map_query",
     "observed_trends",
     "perturb",
     "predict",
     "predict_expression",
+    "score_fates",
     "screen",
     "summarize_holdout",
     "transfer_labels",

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from flatscvi._checks import one_of
+from flatscvi._checks import as_level, one_of
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow, Lineage, shares
-from flatscvi.tl._models import panel_of
+from flatscvi.tl._models import observed_of
 from flatscvi.tl._outcomes import Fates
 
 MIN_SAMPLES = 3
@@ -47,8 +47,7 @@ def _compare(
 ) -> pd.DataFrame:
     """Compare ``summarise(a sample's cells, the reference's time point)`` between each arm and the reference."""
     cells, courses = flow.experiment.cells, flow.experiment.courses
-    if not 0 < level < 1:
-        raise ValueError(f"`level` must be between 0 and 1, not {level!r}.")
+    level = as_level(level)
 
     def per_sample(rows: np.ndarray, k: int) -> pd.DataFrame:
         samples = {name: summarise(rows[cells.sample[rows] == name], k) for name in dict.fromkeys(cells.sample[rows])}
@@ -139,7 +138,7 @@ def compare_fates(
 
 def compare_trends(
     flow: Flow,
-    vae: Decoder,
+    vae: Decoder | None,
     reference: Any,
     gene_list: Any = None,
     cluster_key: str | None = None,
@@ -169,7 +168,7 @@ def compare_trends(
     genes.
     """
     _check_arms(flow, reference)
-    panel = panel_of(flow, vae, gene_list, everything=True)
+    panel = observed_of(flow, vae, gene_list)
     end_time = None if end_time is None else flow.experiment.axis.resolve(end_time)
     if is_lineage := not (cluster_key is None and fate is None and fates is None):
         found, column = Fates.read_one(flow, cluster_key, fate, fates, end_time, reference)

@@ -16,7 +16,7 @@ from flatscvi.expression import read_features
 from flatscvi.lineage import Flow
 from flatscvi.tl._association import Sums, disagreement
 from flatscvi.tl._chances import Chances
-from flatscvi.tl._models import joined, selected
+from flatscvi.tl._models import check_order, joined, selected
 from flatscvi.tl._outcomes import Fates, beside
 
 PARTED = 0.01  # the p-value at which lineages have parted, over all the time points
@@ -87,7 +87,8 @@ def driver_genes(
     >>> drivers = tl.driver_genes(flow, vae, "cell_type").query("qvalue < 0.05 and correlation > 0")
     >>> leaders = tl.driver_genes(flow, None, "cell_type", versus=("A", "B"), uncommitted=True)
     """
-    if isinstance(vae, Decoder) or isinstance(flow, Decoder):
+    check_order(flow)
+    if isinstance(vae, Decoder):
         joined(flow, vae)
     counts = all_counts(experiment := flow.experiment, flow.adata, vae, layer)
     found, n_shown = _read_fates(flow, cluster_key, fates, versus, end_time)

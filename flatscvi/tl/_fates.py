@@ -31,8 +31,9 @@ def fate_probabilities(
     cluster_key
         ``obs`` column of clusters. By default each cluster of the end time is a fate.
     diffusion
-        Noise along the paths, in :attr:`~flatscvi.LatentFlowModel.diffusion_unit`; by default 0.25. It is an
-        assumption: more of it makes early cells less committed.
+        Noise along the paths, in :attr:`~flatscvi.LatentFlowModel.diffusion_unit`; by default the flow's
+        :attr:`~flatscvi.LatentFlowModel.diffusion`, which is an assumption unless it has clones. More of it makes early
+        cells less committed.
     condition
         Give only this arm's cells and the pre-treatment ones, under this arm. By default each cell is under its own
         arm, and a cell that precedes several gets their mean.

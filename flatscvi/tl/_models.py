@@ -6,21 +6,35 @@ import numpy as np
 import pandas as pd
 
 from flatscvi import experiment
-from flatscvi.experiment import Decoder, Join
+from flatscvi.experiment import Decoder, Join, all_counts
 from flatscvi.lineage import Flow
-from flatscvi.prediction import Panel
+from flatscvi.prediction import Observed, Panel
+from flatscvi.training import as_decoder
+
+
+def check_order(flow: Flow) -> None:
+    """Refuse a first argument that is no flow."""
+    if not hasattr(type(flow), "experiment"):
+        raise ValueError(f"Pass the LatentFlowModel first and the VAE second. The first is a {type(flow).__name__}.")
 
 
 def joined(flow: Flow, vae: Decoder) -> Join:
     """Return the counts behind a flow's cells, once it is sure that this VAE gives their embedding."""
-    if isinstance(flow, Decoder) or not isinstance(vae, Decoder):
-        raise ValueError("Pass the LatentFlowModel first and the FlatSCVI model second.")
-    return Join(flow.experiment, flow.adata, vae)
+    check_order(flow)
+    return Join(flow.experiment, flow.adata, as_decoder(vae))
 
 
 def panel_of(flow: Flow, vae: Decoder, gene_list: Any, everything: bool = False) -> Panel:
     """Return the genes that are asked for, with the means to observe and decode them."""
     return Panel(joined(flow, vae), flow.adata, gene_list, everything)
+
+
+def observed_of(flow: Flow, vae: Decoder | None, gene_list: Any, layer: str | None = None) -> Observed:
+    """Return the genes that are asked for, with the means to observe them: as any VAE would decode them."""
+    if vae is not None:
+        return panel_of(flow, vae, gene_list, everything=True)
+    check_order(flow)
+    return Observed(all_counts(flow.experiment, flow.adata, None, layer), gene_list)
 
 
 def selected(flow: Flow, selection: Any) -> np.ndarray:

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from flatscvi._checks import as_list, one_of, whole
-from flatscvi.experiment import Decoder, all_counts
+from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
-from flatscvi.prediction import Band, Members, Observed, Trend, observe
-from flatscvi.tl._models import clusters, panel_of
+from flatscvi.prediction import Band, Members, Trend, observe
+from flatscvi.tl._models import clusters, observed_of, panel_of
 from flatscvi.tl._outcomes import Fates
 
 
@@ -216,10 +216,7 @@ def observed_trends(
     -------
     The time points at which there are such cells × genes.
     """
-    if isinstance(vae, Decoder):
-        genes: Observed = panel_of(flow, vae, gene_list, everything=True)
-    else:
-        genes = Observed(all_counts(flow.experiment, flow.adata, vae, layer), gene_list)
+    genes = observed_of(flow, vae, gene_list, layer)
     lineage = {"cluster_key": cluster_key, "fate": fate, "fates": fates, "end_time": end_time, "diffusion": diffusion}
     members = _members(flow, **lineage, cluster=cluster, condition=condition, group=group, seed=seed)
     means = {t: observe(genes, members, rows, transform_batch)[0, genes.asked] for t, rows in members.by_time().items()}

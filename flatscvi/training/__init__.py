@@ -6,6 +6,7 @@ from flatscvi.training._formats import FORMAT_VERSION, check_format
 from flatscvi.training._loader import CellLoader
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan, Plan, fixed_seed
+from flatscvi.training._stock import StockDecoder, as_decoder
 
 __all__ = [
     "FORMAT_VERSION",
@@ -15,7 +16,9 @@ __all__ = [
     "Hardware",
     "Model",
     "Plan",
+    "StockDecoder",
     "alone",
+    "as_decoder",
     "check_format",
     "fixed_seed",
 ]

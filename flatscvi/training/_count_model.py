@@ -1,44 +1,36 @@
 """The base of the models that encode counts and decode latent points."""
 
 import os
-from collections.abc import Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from scvi import REGISTRY_KEYS
 from scvi.data import fields
-from torch import Tensor
 
-from flatscvi._checks import as_list, fits_in_memory, obs_column, one_of, points, positions, some, whole
-from flatscvi._counts import by_rows, chunks, digest, read_rows, row_sums
+from flatscvi._checks import obs_column, points, positions, some, whole
+from flatscvi._counts import by_rows, digest, read_rows, row_sums
 from flatscvi._labels import plain_map
 from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
 from flatscvi.experiment import Counts, TimeAxis
 from flatscvi.expression import Readout, by_time, log_residual
 from flatscvi.training._cluster import Hardware
+from flatscvi.training._decoding import Decoding
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan
 from flatscvi.training._schedule import MIN_CELLS, default_epochs, given_split, random_split
 
-BATCH, COUNTS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.X_KEY
-CHUNK_VALUES = 2**21  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
-
-Covariates = dict[str, Tensor]
+COUNTS = REGISTRY_KEYS.X_KEY
 
 
-class CountModel(Model):
-    """A model of a count matrix, with batches and covariates. It is a :class:`~flatscvi.experiment.Decoder`.
-
-    Its module has the buffers ``library_size`` and ``posterior_variance``, and the methods ``reference_covariates``,
-    ``encode``, ``proportions`` and ``likelihood``.
-    """
+class CountModel(Model, Decoding):
+    """A model of a count matrix, with batches and covariates. It is a :class:`~flatscvi.experiment.Decoder`."""
 
     _default_batch_size = 128
+    _schedule_share = 1.0  # of the default schedule, which a head start shortens
 
     def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
         super().__init__(adata, registry)
@@ -199,13 +191,6 @@ class CountModel(Model):
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super()._make_data_loader(adata, positions(indices, adata.obs_names), *args, **kwargs)
 
-    def _covariates(self, adata: AnnData | None, indices: Any) -> dict[str, Tensor]:
-        """Return cells' batches, labels and covariates, on the model's device."""
-        adata = self._validate_anndata(adata)
-        rows = torch.as_tensor(positions(indices, adata.obs_names))
-        covariates = read_covariates(self.get_anndata_manager(adata, required=True))
-        return {key: values[rows].to(self.device) for key, values in covariates.items()}
-
     def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> CellPlan:
         raise NotImplementedError
 
@@ -268,7 +253,9 @@ class CountModel(Model):
         if self._learns_times:
             self._times()  # a missing column must not show only after training
         self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test
-        max_epochs = default_epochs(len(train), batch_size) if max_epochs is None else whole("max_epochs", max_epochs)
+        if max_epochs is None:
+            max_epochs = default_epochs(len(train), batch_size, self._schedule_share)
+        max_epochs = whole("max_epochs", max_epochs)
 
         plan = self._make_plan(CellLoader(self.adata_manager, train, batch_size), plan_kwargs or {})
         plan.monitor = trainer_kwargs.pop("early_stopping_monitor", plan.monitor)
@@ -288,146 +275,3 @@ class CountModel(Model):
             checkpoint_dir=checkpoint_dir,
             trainer_kwargs=trainer_kwargs,
         )
-
-    @property
-    def n_latent(self) -> int:
-        """The dimension of the latent space."""
-        return self.module.n_latent
-
-    @property
-    def is_corrected(self) -> bool:
-        """Whether the model corrects for batches or covariates."""
-        keys = ("categorical_covariate_keys", "continuous_covariate_keys")
-        return len(self.batches) > 1 or any(map(self.get_setup_arg, keys))
-
-    @property
-    def batches(self) -> list:
-        """The batches that the model knows."""
-        return self.get_state_registry(BATCH).categorical_mapping.tolist()
-
-    @property
-    def encodes_covariates(self) -> bool:
-        """Whether a cell's latent point depends on its batch and covariates as well as on its counts."""
-        return self.module.encode_covariates
-
-    @property
-    def reference_library_size(self) -> float:
-        """The median total count of the training cells."""
-        return self.module.library_size.item()
-
-    @torch.no_grad()
-    def encode(self, counts: Any, covariates_of: Any = None) -> np.ndarray:
-        """Encode a matrix of counts.
-
-        Parameters
-        ----------
-        counts
-            Cells × the model's genes, dense or sparse.
-        covariates_of
-            As in :meth:`decode`. It matters only if the encoder sees covariates.
-
-        Returns
-        -------
-        Latent points, cells × d.
-        """
-        if counts.shape[1] != self.summary_stats.n_vars:
-            raise ValueError(f"The model has {self.summary_stats.n_vars:,} genes, and the counts {counts.shape[1]:,}.")
-        covariates, codes = self._context(counts.shape[0], covariates_of=covariates_of), []
-        for rows, block in chunks(by_rows(counts)):
-            x = torch.from_numpy(block.toarray()).to(self.module.library_size)
-            codes.append(self.module.encode(x, {key: values[rows] for key, values in covariates.items()}))
-        return torch.cat(codes).cpu().numpy()
-
-    def _context(self, n_cells: int, transform_batch: Any = None, covariates_of: Any = None) -> Covariates:
-        self._require_trained()
-        if covariates_of is None:
-            covariates = self.module.reference_covariates(n_cells)
-        else:
-            covariates = self._covariates(None, covariates_of)
-            if len(covariates[BATCH]) != n_cells:
-                raise ValueError(f"`covariates_of` selects {len(covariates[BATCH])} cells for {n_cells} points.")
-        if transform_batch is not None:
-            batches, asked = self.batches, as_list(transform_batch)
-            for batch in dict.fromkeys(asked) or [asked]:
-                one_of("transform_batch", batch, batches)
-            codes = np.resize(pd.Index(batches).get_indexer(asked), (n_cells, 1))
-            covariates[BATCH] = torch.from_numpy(codes).to(covariates[BATCH])
-        return covariates
-
-    def batch_codes(self, n_cells: int, transform_batch: Any = None, covariates_of: Any = None) -> np.ndarray:
-        """Return the place in :attr:`batches` of the batch that each of some points is decoded in."""
-        return self._context(n_cells, transform_batch, covariates_of)[BATCH][:, 0].cpu().numpy()
-
-    def _in_chunks(
-        self, z: np.ndarray, covariates: Covariates, dtype: torch.dtype, values_per_gene: int = 1
-    ) -> Iterator[tuple[slice, Any, Tensor, Covariates]]:
-        module = self.module if self.module.library_size.dtype == dtype else deepcopy(self.module).to(dtype)
-        step = max(1, CHUNK_VALUES // (values_per_gene * self.summary_stats.n_vars))
-        for start in range(0, len(z), step):
-            rows = slice(start, start + step)
-            chunk = torch.tensor(z[rows], dtype=dtype, device=self.device)
-            yield rows, module, chunk, {key: values[rows] for key, values in covariates.items()}
-
-    @torch.no_grad()
-    def decode(
-        self,
-        z: np.ndarray,
-        library_size: float | np.ndarray | None = None,
-        transform_batch: Any = None,
-        sample_counts: bool = False,
-        seed: int | np.random.Generator | None = 0,
-        covariates_of: Any = None,
-        posterior_spread: bool = False,
-        log_fold_change: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Decode latent points into expression.
-
-        Parameters
-        ----------
-        z
-            Latent points, cells × d. Float64 points are decoded in float64.
-        library_size
-            Total count, one for all cells or one each. By default :attr:`reference_library_size`.
-        transform_batch
-            The batch to decode in, by default the largest. A list of batches is dealt out to the points in turn.
-        sample_counts
-            Draw counts from the likelihood instead of returning its means.
-        seed
-            Seed of the draws.
-        covariates_of
-            For each point, a cell of the model's data whose batch and covariates to use.
-        posterior_spread
-            Treat the points as posterior means, and draw each cell's state around its point with the training cells'
-            mean posterior variance. Means alone vary less than the cells that they stand for.
-        log_fold_change
-            Change each gene's mean by this, such as one of :attr:`time_residuals`. Totals stay as they are.
-
-        Returns
-        -------
-        Mean or sampled counts, cells × genes.
-
-        Examples
-        --------
-        >>> means = vae.decode(adata.obsm["X_flatscvi"][:2], library_size=1000)
-        >>> means.sum(axis=1).round().tolist()
-        [1000.0, 1000.0]
-        """
-        precise = getattr(z, "dtype", None) in (np.float64, torch.float64)
-        z = points(z, self.module.n_latent)
-        covariates, rng = self._context(len(z), transform_batch, covariates_of), np.random.default_rng(seed)
-        if posterior_spread:
-            z = z + self.module.posterior_variance.sqrt().cpu().numpy() * rng.normal(size=z.shape)
-        sizes = np.asarray(self.reference_library_size if library_size is None else library_size, dtype=float).ravel()
-        if len(sizes) not in (1, len(z)) or not (np.isfinite(sizes) & (sizes > 0)).all():
-            raise ValueError("`library_size` must be one positive number, or one for each cell.")
-        sizes, shape = np.broadcast_to(sizes, len(z)), (len(z), self.summary_stats.n_vars)
-        fits_in_memory(shape, 8 if precise else 4, "Decode fewer cells at a time.")
-        result = np.empty(shape, np.float64 if precise else np.float32)
-        for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float64 if precise else torch.float32):
-            mean = module.proportions(chunk, context).cpu().numpy()
-            if log_fold_change is not None:
-                mean *= np.exp(log_fold_change)
-                mean /= mean.sum(axis=1, keepdims=True)
-            mean = mean * sizes[rows, None]
-            result[rows] = module.likelihood(context).sample(mean, rng) if sample_counts else mean
-        return result

@@ -6,7 +6,7 @@ from typing import Any
 
 from flatscvi._scvi import saved_attributes
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Format 1 saved no settings. Those that its releases had keep their values, and the rest are format 2's first, since
 # fates come from the saved cells. They must never change.
@@ -64,7 +64,14 @@ def _keep_counts_and_pace(model: Any) -> None:
         model.settings_ |= {"widest_pace": 0.0, "damping": 0.5}
 
 
-_MIGRATIONS = {1: _add_settings, 2: _keep_counts_and_pace}
+def _add_clone_settings(model: Any) -> None:
+    if hasattr(model, "settings_"):  # format 4's first, for barcodes that `tl.score_fates` is given later
+        model.settings_ |= {"clone_cells": 8, "kin_cells": 60_000, "particles": 24, "neighbourhoods": (4, 16, 64, 256)}
+        model.settings_ |= {"tuning_clones": 1000, "least_evidence": 6.0, "least_clones": 2.0, "least_explained": 0.6}
+        model.settings_ |= {"trace": 0.02}
+
+
+_MIGRATIONS = {1: _add_settings, 2: _keep_counts_and_pace, 3: _add_clone_settings}
 
 
 def check_format(folder: str | os.PathLike, prefix: str | None = None, url: str | None = None) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Model(BaseModelClass):
         self.format_version_ = FORMAT_VERSION
         self.history_: dict[str, Any] | None = None
         self._is_follower = False  # whether it was trained by one of a distributed fit's later processes
-        self._origin: str | None = None  # tells the weights that it was loaded with
+        self._origin: str | None = None  # tells the weights that it started from, if they were not random
         weakref.finalize(self, self._per_instance_manager_store.pop, self.id, None)
 
     def _data_identity(self) -> Any:
@@ -248,6 +248,9 @@ class Model(BaseModelClass):
 
     def _after_loading(self) -> None:
         migrate(self)
+        self._note_origin()
+
+    def _note_origin(self) -> None:
         self._origin = joblib.hash([value.numpy(force=True) for value in self.module.state_dict().values()])
 
     @classmethod

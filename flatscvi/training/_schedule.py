@@ -12,12 +12,12 @@ MAX_VALIDATION_CELLS = 4096
 MIN_CELLS = 10
 
 
-def default_epochs(n_cells: int, batch_size: int) -> int:
+def default_epochs(n_cells: int, batch_size: int, share: float) -> int:
     """Return the default length of training: 2,400 steps at 5,000 cells, and 20,000 at a million.
 
     Small sets get no fewer: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
     """
-    steps = 2400 * max(n_cells / 5000, 0.85) ** 0.4
+    steps = share * 2400 * max(n_cells / 5000, 0.85) ** 0.4
     return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
 
 

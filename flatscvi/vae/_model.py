@@ -1,7 +1,7 @@
 """The flat VAE on AnnData."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Literal, Self
 
@@ -14,23 +14,29 @@ from scvi.model.base import ArchesMixin, BaseMinifiedModeModelClass, RNASeqMixin
 from torch import Tensor
 
 from flatscvi import geometry
-from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, whole
+from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, some, whole
+from flatscvi._counts import count_matrix, read_rows
 from flatscvi._io import in_memory
+from flatscvi._scvi import check_genes, minified_type
 from flatscvi.experiment import note_embedding
 from flatscvi.expression import strata
 from flatscvi.likelihoods import LIKELIHOODS
-from flatscvi.training import CellLoader, CountModel, alone, check_format
+from flatscvi.training import CellLoader, CountModel, StockDecoder, alone, check_format
 from flatscvi.vae._contrasts import categories, start_from_pseudobulks, usual_inputs
 from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
+from flatscvi.vae._takeover import arguments_of, take_over
 from flatscvi.vae._trainingplan import FlatTrainingPlan
 
 REFERENCE_CELLS = 1024  # on which the mean metric and posterior variance are taken
 INFERENCE_BATCH = 1024
+MAX_WEIGHT = 20.0
+TAKEOVER_CELLS = 4096  # on which a decoder is fitted to scVI's
+TAKEOVER_SHARE = 0.4  # of the default schedule, which flattening it takes
 
 
 def default_weight(flatness: str, n_cells: int) -> float:
     """Return λ. Few cells let the decoder bend around each, so they need more."""
-    return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 12, 20)), 1) if flatness == "relative" else 1.0
+    return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 12, MAX_WEIGHT)), 1) if flatness == "relative" else 1.0
 
 
 class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeModelClass):
@@ -130,16 +136,73 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         )
         self.init_params_ = self._get_init_params(locals())
 
-    def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> FlatTrainingPlan:
+    @classmethod
+    def from_scvi_model(
+        cls,
+        scvi_model: Any,
+        adata: AnnData | None = None,
+        *,
+        time_key: str | None = None,
+        time_map: Mapping[Any, float] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Start from a trained ``SCVI`` or ``SCANVI``, with its set-up and weights. ``train`` then flattens it.
+
+        The likelihood loses any zero inflation, and the default schedule is shorter than for a new model.
+
+        Parameters
+        ----------
+        scvi_model
+            The trained model, which is not changed.
+        adata
+            The cells to flatten it on, with its genes and batches. By default its own.
+        time_key, time_map
+            As in :meth:`setup_anndata`.
+        **kwargs
+            Arguments of the model, such as ``flatness_weight``, which is 20 by default. The architecture is fixed.
+
+        Returns
+        -------
+        An untrained model.
+        """
+        stock = StockDecoder(scvi_model)
+        adata = stock.adata if adata is None else adata
+        if minified_type(adata) is not None:
+            raise ValueError(
+                "The model's data is minified, and flattening needs counts. Pass the full data as `adata`."
+            )
+        check_genes(adata, np.asarray(stock.get_var_names()))
+        keys, architecture = arguments_of(stock)
+        if fixed := kwargs.keys() & architecture.keys() - {"gene_likelihood"}:
+            raise ValueError(f"{some(sorted(fixed))} cannot be set: the architecture is that of the trained model.")
+        cls.setup_anndata(adata, **keys, time_key=time_key, time_map=time_map, source_registry=scvi_model.registry_)
+        weight = {"flatness_weight": MAX_WEIGHT} if kwargs.get("flatness") != "absolute" else {}  # it starts out curved
+        model = cls(adata, **architecture | weight | kwargs)
+        model.to_device(stock.device)
+        model._prepare(CellLoader(model.adata_manager, np.arange(adata.n_obs), model._default_batch_size))
+        cells = np.random.default_rng(0).permutation(adata.n_obs)[:TAKEOVER_CELLS]
+        counts, covariates = read_rows(count_matrix(adata, keys["layer"]), cells), model._covariates(None, cells)
+        with torch.no_grad():
+            z = stock.module.encode(torch.from_numpy(counts.toarray()).to(stock.device), covariates)
+        take_over(model.module, stock, z, covariates)
+        model._schedule_share = TAKEOVER_SHARE
+        model._note_origin()
+        return model
+
+    def _prepare(self, cells: CellLoader) -> np.ndarray | None:
+        """Set the starting values of a new module, and return the strata within which batches are compared."""
         module, covariates = self.module, self._covariates(None, None)
         stratum = strata(self._times()[1], categories(covariates)) if self.is_corrected and self._learns_times else None
         if module.library_size == 0:
             if stratum is not None:
                 start_from_pseudobulks(module, stratum, covariates, cells)
             module.initialise(cells.sample(self.device), self._covariates(None, cells.cells))
-        plan = FlatTrainingPlan(module, cells, **plan_kwargs)
+        return stratum
+
+    def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> FlatTrainingPlan:
+        stratum, plan = self._prepare(cells), FlatTrainingPlan(self.module, cells, **plan_kwargs)
         if stratum is not None:
-            plan.compare_within(stratum, usual_inputs(module, stratum, covariates, cells.cells))
+            plan.compare_within(stratum, usual_inputs(self.module, stratum, self._covariates(None, None), cells.cells))
         return plan
 
     def _after_loading(self) -> None:
@@ -276,35 +339,6 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
     def alpha(self) -> float:
         """The scale of the metric, M ≈ αI. It is learned, or at λ = 0 the mean eigenvalue over training cells."""
         return self.module.log_alpha.exp().item()
-
-    @torch.no_grad()
-    def decode_velocity(
-        self, z: np.ndarray, velocity: np.ndarray, gene_list: Any = None, covariates_of: Any = None
-    ) -> np.ndarray:
-        """Turn latent velocities into rates of change of genes.
-
-        Parameters
-        ----------
-        z, velocity
-            Latent points and their velocities, each cells × d.
-        gene_list
-            By default all genes.
-        covariates_of
-            As in :meth:`decode`.
-
-        Returns
-        -------
-        Cells × genes: how fast each mean count changes, at the reference library size.
-        """
-        z, velocity = points(z, self.module.n_latent), points(velocity, self.module.n_latent, "velocity")
-        genes = positions(gene_list, pd.Index(self.get_var_names()), "genes")
-        fits_in_memory((len(z), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
-        result = np.empty((len(z), len(genes)), np.float32)
-        covariates = self._context(len(z), covariates_of=covariates_of)
-        for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float32):
-            change = module.mean_velocity(chunk, context, torch.tensor(velocity[rows]).to(chunk))
-            result[rows] = change.cpu().numpy()[:, genes]
-        return result
 
     def _metrics(
         self, adata: AnnData | None, indices: Any, z: Any = None, transform_batch: Any = None

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from scvi import REGISTRY_KEYS
 from scvi.module import VAE
@@ -98,8 +99,13 @@ class FlatVAE(VAE):
             spread, mean = torch.std_mean(covariates[CONTINUOUS], dim=0)
             self.covariate_mean.copy_(mean)
             self.covariate_spread.copy_(torch.where(spread > 0, spread, 1))
-        z = torch.randn(64, self.n_latent, device=self.device)
-        self.log_alpha.copy_(self.metric(z, self.reference_covariates(64)).diagonal(dim1=1, dim2=2).mean().log())
+        self.match_alpha(torch.randn(64, self.n_latent, device=self.device), self.reference_covariates(64))
+
+    @torch.no_grad()
+    def match_alpha(self, z: Tensor, covariates: Covariates, n_points: int = 64) -> None:
+        """Set α to the mean eigenvalue of the metric at the first of some points."""
+        metric = self.metric(z[:n_points], {key: values[:n_points] for key, values in covariates.items()})
+        self.log_alpha.copy_(metric.diagonal(dim1=1, dim2=2).mean().log())
 
     def reference_covariates(self, n_cells: int) -> Covariates:
         """Return the context of a bare z: the largest batch, modal categories and mean continuous covariates."""
@@ -111,7 +117,8 @@ class FlatVAE(VAE):
     def _standardised(self, continuous: Tensor | None) -> Tensor | None:
         return None if continuous is None else (continuous - self.covariate_mean) / self.covariate_spread
 
-    def _with_covariates(self, values: Tensor, covariates: Covariates) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def with_covariates(self, values: Tensor, covariates: Covariates) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return a network's input, and its categories."""
         if CONTINUOUS in covariates:
             values = torch.cat([values, self._standardised(covariates[CONTINUOUS])], dim=-1)  # type: ignore[list-item]
         others = covariates[CATEGORICAL].split(1, dim=1) if CATEGORICAL in covariates else ()
@@ -119,7 +126,7 @@ class FlatVAE(VAE):
 
     def covariate_inputs(self, covariates: Covariates) -> Tensor:
         """Return the covariates as the decoder's first layer sees them, cells × columns."""
-        continuous, categories = self._with_covariates(self.px_r.new_empty(len(covariates[BATCH]), 0), covariates)
+        continuous, categories = self.with_covariates(self.px_r.new_empty(len(covariates[BATCH]), 0), covariates)
         return torch.cat([continuous, *self.decoder.one_hot(categories)], dim=1)
 
     def _to_reference(self, counts: Tensor) -> Tensor:
@@ -161,14 +168,18 @@ class FlatVAE(VAE):
         category = covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]
         return self.likelihood_type(self.px_r.T[category])
 
+    def draw(self, z: Tensor, covariates: Covariates, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw counts around their means."""
+        return self.likelihood(covariates).sample(mean, rng)
+
     def proportions(self, z: Tensor, covariates: Covariates) -> Tensor:
         """Return softmax ρ(z), cells × genes."""
-        return self.decoder.logits(*self._with_covariates(z / self.scale, covariates)).softmax(dim=-1)
+        return self.decoder.logits(*self.with_covariates(z / self.scale, covariates)).softmax(dim=-1)
 
     def push(self, z: Tensor, covariates: Covariates, tangents: Tensor) -> tuple[Tensor, Tensor]:
         """Return ρ(z), and its derivatives along tangents in z."""
         scale = self.scale
-        return self.decoder.push(*self._with_covariates(z / scale, covariates), tangents / scale)
+        return self.decoder.push(*self.with_covariates(z / scale, covariates), tangents / scale)
 
     def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor) -> Tensor:
         """Return dμ/dt, cells × genes, of points that move at ``velocity``, at the reference library size."""
@@ -187,12 +198,12 @@ class FlatVAE(VAE):
     def _metric_at(self, u: Tensor, covariates: Covariates, library_size: Tensor) -> Tensor:
         with torch.autocast(u.device.type, enabled=False):
             axes = self.scale.reciprocal().diag()
-            logits, jacobian = self.decoder.push(*self._with_covariates(u, covariates), axes, covariates.get(USUAL))
+            logits, jacobian = self.decoder.push(*self.with_covariates(u, covariates), axes, covariates.get(USUAL))
             return pullback_metric(logits, jacobian, library_size, self.likelihood(covariates).fisher_weights)
 
     def _posterior(self, counts: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
         logged = (counts * self._to_reference(counts)).log1p_()
-        inputs, categories = self._with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
+        inputs, categories = self.with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
         encoder, dtype = self.z_encoder, logged.dtype
         hidden = encoder.encoder(inputs, *categories)
         return encoder.mean_encoder(hidden).to(dtype), encoder.var_encoder(hidden).to(dtype).exp() + encoder.var_eps
@@ -210,7 +221,7 @@ class FlatVAE(VAE):
         log_kept = math.log(LEAST_KEPT) * (1 - draw / THINNED_SHARE).clamp_min(0)
         if not self.decoder.offsets:
             return torch.binomial(batch.counts, log_kept.exp()[batch.cells])
-        own = self.decoder.offset(0.0, self._with_covariates(batch.library_size, batch.covariates)[1])
+        own = self.decoder.offset(0.0, self.with_covariates(batch.library_size, batch.covariates)[1])
         log_kept = (log_kept[:, None] + own.roll(1, 0) - own).clamp_max(0) * (draw < THINNED_SHARE)[:, None]
         return torch.binomial(batch.counts, log_kept[batch.cells, batch.genes].exp())
 
@@ -222,7 +233,7 @@ class FlatVAE(VAE):
         seen = self._resequenced(batch) if self.training else batch.counts
         mean, variance = self._posterior(batch.dense(seen, self.px_r.shape[0]), batch.covariates)
         u = mean + variance.sqrt() * torch.randn_like(mean)
-        logits = self.decoder.logits(*self._with_covariates(u, batch.covariates), batch.covariates.get(USUAL))
+        logits = self.decoder.logits(*self.with_covariates(u, batch.covariates), batch.covariates.get(USUAL))
         with torch.autocast(u.device.type, enabled=False):
             reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.to(u.dtype), batch)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u

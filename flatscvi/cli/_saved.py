@@ -1,0 +1,45 @@
+"""Opening saved models."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scvi
+from anndata import AnnData
+
+from flatscvi import _keys
+from flatscvi._io import read_data
+from flatscvi._scvi import quietly
+from flatscvi.experiment import Counts
+from flatscvi.flow import LatentFlowModel
+from flatscvi.training import as_decoder, check_format
+from flatscvi.vae import FlatSCVI
+
+
+def load_vae(folder: Path, adata: AnnData, layer: str | None, accelerator: str) -> Any:
+    """Load our VAE or one of scvi-tools', with the cells of ``adata``, which may have more genes than it."""
+    registry = check_format(folder)["registry_"]
+    name, own_layer = registry["model_name"], registry["setup_args"].get("layer")
+    if name not in (classes := {cls.__name__: cls for cls in (FlatSCVI, scvi.model.SCVI, scvi.model.SCANVI)}):
+        raise ValueError(f"{folder} holds a {name}, and not one of {', '.join(classes)}. Use --latent-key instead.")
+    genes = pd.Index(registry["field_registries"]["X"]["state_registry"]["column_names"])
+    rows = np.arange(adata.n_obs)
+    counts = (None if layer else Counts.find(adata, rows, [own_layer, None, "counts"])) or Counts.checked(
+        adata, rows, layer
+    )
+    if name != "FlatSCVI" or counts.layer != own_layer or not adata.var_names.equals(genes):
+        adata = counts.as_anndata(genes, own_layer)
+    with quietly():
+        as_decoder(model := classes[name].load(str(folder), adata, accelerator=accelerator))
+    return model
+
+
+def load_run(args: Namespace) -> tuple[LatentFlowModel, Any]:
+    """Return a run's flow, and its VAE or None."""
+    adata, folder = read_data(args.run / "results.h5ad"), args.run / "vae"
+    with quietly():
+        flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
+    layer = adata.uns.get(_keys.COUNTS_LAYER)
+    return flow, load_vae(folder, adata, layer, args.accelerator) if (folder / "model.pt").exists() else None

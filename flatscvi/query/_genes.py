@@ -1,0 +1,37 @@
+"""A query's genes as the reference's."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+
+from flatscvi import _keys
+from flatscvi._checks import some
+
+LEAST_SHARED = 0.25  # of the reference's genes
+
+
+def match_genes(genes: pd.Index, var: pd.DataFrame) -> np.ndarray:
+    """Return where each of a model's genes is in a query's ``var``, or −1."""
+    if var.index.equals(genes):
+        return np.arange(len(genes))
+    names = var.index
+    if len(
+        repeated := names[names.duplicated()].union(genes[genes.duplicated()]).intersection(genes).intersection(names)
+    ):
+        raise ValueError(f"Several genes are named {some(repeated)}. Name them as in the reference, or drop them.")
+    places = pd.Series(range(len(names)), names)[~names.duplicated()].reindex(genes, fill_value=-1).to_numpy()
+    if (places >= 0).mean() < LEAST_SHARED:
+        others = {f"query.var[{key!r}].astype(str)": column.astype(str) for key, column in var.items()}
+        others |= {f"query.var_names.str.{case}()": getattr(names.str, case)() for case in ("upper", "capitalize")}
+        cures = [code for code, values in others.items() if genes.isin(values).mean() >= LEAST_SHARED]
+        raise ValueError(
+            f"The query has only {(places >= 0).sum():,} of the model's {len(genes):,} genes, and needs "
+            f"{LEAST_SHARED:.0%}. It has {some(names[:3])}, and the model {some(genes[:3])}."
+            + "".join(f" Try `query.var_names = {code}`." for code in cures[:1])
+        )
+    if (places < 0).any():
+        logging.getLogger(_keys.LOGGER).info(
+            f"The query lacks {(places < 0).sum():,} of the model's genes, which are imputed."
+        )
+    return places
