@@ -60,6 +60,12 @@ def larry() -> ad.AnnData:
     )
 
 
+def neutrophil_bias(fates, obs) -> float:
+    """Return the correlation of the test cells' predicted bias with that of their clones."""
+    bias = (fates["Neutrophil"] + 0.01) / (fates["Neutrophil"] + fates["Monocyte"] + 0.02)
+    return bias[obs["test335"]].corr(obs["neu_share"])
+
+
 def ours(adata, seed, model=None, diffusion=None, **keys) -> pd.DataFrame:
     flow = fit_flow(adata, model=model, seed=seed, couple_within="group" if "group" in adata.obs else None, **keys)
     return tl.fate_probabilities(flow, "lineage", diffusion=diffusion, seed=seed)
@@ -121,9 +127,7 @@ def scores(name: str, seed: int) -> dict:
     if name.startswith("moscot"):  # it takes too long on the two large sets
         return found
     found["rare"] = retention(*run(rare(seed))).filter(like="rare").mean()
-    fates, obs = run(larry())
-    bias = (fates["Neutrophil"] + 0.01) / (fates["Neutrophil"] + fates["Monocyte"] + 0.02)
-    return found | {"LARRY": bias[obs["test335"]].corr(obs["neu_share"])}
+    return found | {"LARRY": neutrophil_bias(*run(larry()))}
 
 
 def transported(seed: int) -> float:

@@ -35,10 +35,16 @@ class Couplings:
     def _evidence(self) -> dict[Any, Evidence]:
         return {arm: self._gather(course) for arm, course in self._experiment.courses.items()}
 
-    def fit_diffusion(self) -> float | None:
-        """Return the diffusion that the clones show, if they show any."""
+    @cached_property
+    def diffusion(self) -> float | None:
+        """The diffusion that the clones show, if they show any."""
         has_clones = self._clones.max() >= 0
         return fit_diffusion(list(self._evidence.values()), self._settings.diffusion) if has_clones else None
+
+    def are_informed(self, diffusion: float) -> bool:
+        """Return whether the clones agree with transport, or lead any arm elsewhere."""
+        couplings = (self.of(course, diffusion) for course in self._experiment.courses.values())
+        return self.diffusion is not None or any(isinstance(c, ClonalCoupling) and c.leads for c in couplings)
 
     def of(self, course: Course, diffusion: float, seed: int | None = 0, resample: bool = False) -> Coupling:
         """Return an arm's coupling. Clones are weighed against transport at this ``diffusion``."""

@@ -65,7 +65,8 @@ def read_labels(adata: AnnData, key: str | None, allow_missing: bool = False) ->
         return np.full(adata.n_obs, None)
     codes, labels = pd.factorize(obs_column(adata, key))
     if (codes < 0).any() and not allow_missing:
-        cure = " If these are lineage barcodes, pass them as `clone_key`." * (len(labels) > (codes >= 0).sum() / 50)
+        are_many = len(labels) > (codes >= 0).sum() / 50
+        cure = " If these are lineage barcodes, pass them as `clone_key`." if are_many else ""
         raise ValueError(f"obs[{key!r}] is missing for {(codes < 0).sum():,} cells. Fill it in or drop them.{cure}")
     return np.array([*map(plain, labels), None], dtype=object)[codes]
 

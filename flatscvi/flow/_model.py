@@ -239,14 +239,10 @@ class LatentFlowModel(Model):
         experiment, seed, hardware = self._experiment, fixed_seed(), Hardware.choose(accelerator, devices)
         n_segments = len(experiment.segments)
         batch_size = default_batch_size(n_segments) if batch_size is None else whole("batch_size", batch_size)
-        self.fitted_diffusion_ = self._couplings.fit_diffusion()
+        self.fitted_diffusion_ = self._couplings.diffusion
         couplings = {arm: self._couplings.of(course, self.diffusion) for arm, course in experiment.courses.items()}
-        if self._keys.clone_key is not None and not (
-            self.fitted_diffusion_ or any(c.leads for c in couplings.values())
-        ):  # type: ignore[attr-defined]
-            logger.warning(
-                f"The clones of obs[{self._keys.clone_key!r}] are no more alike than random cells, so they changed little."
-            )
+        if (key := self._keys.clone_key) is not None and not self._couplings.are_informed(self.diffusion):
+            logger.warning(f"The clones of obs[{key!r}] are no more alike than random cells, so they changed little.")
         pairs = draw_pairs(experiment, couplings, self._interpolation, seed)
         plan = FlowTrainingPlan(self.module, pairs, self._settings, batch_size, **plan_kwargs or {})
         max_epochs = default_epochs(n_segments, batch_size) if max_epochs is None else max_epochs
@@ -572,6 +568,6 @@ class LatentFlowModel(Model):
         A chain for each arm, at the diffusion that those clones show.
         """
         experiment, couplings = self.experiment, Couplings(self._experiment, clones, self._settings, self._relaxation)
-        settings = replace(self._settings, diffusion=couplings.fit_diffusion() or self._settings.diffusion)
+        settings = replace(self._settings, diffusion=couplings.diffusion or self._settings.diffusion)
         courses = map(experiment.course, conditions)
         return [Lineage(experiment, course, couplings.of(course, settings.diffusion), settings) for course in courses]

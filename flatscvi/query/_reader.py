@@ -53,7 +53,7 @@ class Reader:
         self._usual = cache(self._reference_misfit)
 
     def _reference_misfit(self, n_cells: int) -> np.ndarray:
-        """Return that of the reference's own cells, in the query's genes, when they are judged ``n_cells`` at a time."""
+        """Return that of the reference's cells, in the query's genes, judged ``n_cells`` at a time."""
         join, has = self._join, self._places >= 0
         cells = self._rng.permutation(len(join.cells.z))[:CHUNK_CELLS]
         z, counts = (

@@ -5,7 +5,7 @@ import pandas as pd
 from fitting import as_cells, fit_flow
 from sklearn.metrics import roc_auc_score
 
-from flatscvi import tl
+from flatscvi import datasets, tl
 
 
 def barcodes(time, kind, rng, share=0.1, collisions=0.03) -> pd.Categorical:
@@ -51,3 +51,16 @@ def unbarcoded_auroc(adata, **keys) -> float:
     obs, fates = adata.obs, tl.fate_probabilities(fit_flow(adata, max_epochs=1, **keys), "lineage")
     cells = obs.assign(found=fates["a"])[obs["clone"].isna() & (obs["time"] < obs["time"].max())]
     return min(roc_auc_score(own["lineage"] == "a", own["found"]) for _, own in cells.groupby("time"))
+
+
+def shuffling_cost(seed=0) -> float:
+    """Return the AUROC that the ordinary simulation's undecided cells lose to barcodes that mean nothing."""
+    obs = (source := datasets.simulate(3000, 20, barcoded=0.3, seed=seed)).obs
+    adata = shuffled(
+        as_cells(source.obsm["true_state"], obs["day"].to_numpy(), **obs[["clone", "cell_type"]].to_dict("list"))
+    )
+    early, scores = (obs["cell_type"] == "progenitor").to_numpy(), []
+    for keys in ({}, {"clone_key": "clone"}):
+        fates = tl.fate_probabilities(fit_flow(adata, max_epochs=1, **keys), "cell_type")
+        scores.append(roc_auc_score(obs["fate"][early] == "A", fates["A"][early]))
+    return scores[0] - scores[1]
