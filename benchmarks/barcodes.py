@@ -3,9 +3,9 @@
 import sys
 import time
 
+import common
 import numpy as np
 from clones import brownian, crossing, shuffling_cost, unbarcoded_auroc
-from common import measured, quiet
 from fates import larry, neutrophil_bias
 from fitting import fit_flow
 
@@ -22,10 +22,10 @@ def on_larry() -> None:
 
 
 if __name__ == "__main__":
-    quiet()
+    common.quiet()
     if sys.argv[1:] == ["--larry"]:
         sys.exit(on_larry())
-    _, memory, output = measured(sys.executable, __file__, "--larry")
+    _, memory, output = common.measured(sys.executable, __file__, "--larry")
     print(f"{output.splitlines()[-1]} and {memory:.1f} GB", flush=True)
     for keys in ({}, {"clone_key": "clone"}):
         print(

@@ -18,6 +18,7 @@ CHUNK_CELLS = 3000  # random cells of a sample, which are judged together
 FITTING_ROUNDS = 2
 IMPUTING_ROUNDS = 4
 MAX_EFFECT = 1.0  # of a batch on a gene's log. A new type's markers are far beyond, so it can't pass for a batch.
+SHIFTED_CELLS = 200
 UNSEEN_COUNTS = 20  # expected of a gene that a sample never shows, from which it is taken to be missing
 NEIGHBOURS, ALLIES = 40, 8
 USUAL_SHARE = 0.98  # of the reference's own cells, whose misfit is under the bar
@@ -77,10 +78,18 @@ class Reader:
             found.append(self._vae.encode(np.where(has, counts, drawn)))
         return np.mean(found[-2:], axis=0)
 
-    def _explain(self, counts: np.ndarray, effect: np.ndarray, has: np.ndarray) -> tuple[np.ndarray, ...]:
-        z = self._encode(counts / effect, has)
-        shares = normalize(self._vae.decode(z) * has, "l1")
-        return z, shares, _misfit(z, counts[:, has], (shares * effect)[:, has])
+    def _explain(self, counts: np.ndarray, batch: np.ndarray, has: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        z = self._encode(counts / np.exp(batch), has)
+        return z, normalize(self._vae.decode(z) * has, "l1")
+
+    def _beside_latent(self, effect: np.ndarray, z: np.ndarray, has: np.ndarray) -> np.ndarray:
+        """Return a log effect on genes, less what a shift of all these cells in the latent space would do."""
+        if MODE != "proj":
+            return effect * (MODE == "full")
+        steps = 0.1 * self._join.experiment.scale * np.eye(z.shape[1] + 1, z.shape[1], -1, np.float32)
+        here, *there = (self._vae.decode(z[:SHIFTED_CELLS] + step).mean(axis=0) + 1e-9 for step in steps)
+        axes, weight = np.column_stack([np.ones(len(here)), *np.log(there / here)]), has * np.sqrt(here / (1 + here))
+        return (effect - axes @ np.linalg.lstsq(axes * weight[:, None], effect * weight)[0]).astype(np.float32)
 
     def read(self, samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Return all the samples' latent points, which are NaN without counts, and which cells fit badly."""
@@ -107,23 +116,26 @@ class Reader:
         Its batch effect is what the latent space cannot explain of its better cells. Learning it as scArches does would
         centre the sample, and so take its time away.
         """
-        effect, has, rounds = np.ones(len(self._places), np.float32), self._places >= 0, FITTING_ROUNDS
+        effect = batch = np.zeros(len(self._places), np.float32)
+        has, rounds = self._places >= 0, FITTING_ROUNDS
         for rows in map(np.sort, np.array_split(self._rng.permutation(cells), ceil(len(cells) / CHUNK_CELLS))):
             counts = self._dense(rows)
             rows, counts = rows[counts.any(axis=1)], counts[counts.any(axis=1)]
             if not len(rows):
                 continue
-            for _ in range(rounds):
-                _, shares, scores = self._explain(counts, effect, has)
-                has = has & (counts.any(axis=0) | (counts.sum(axis=1) @ shares < UNSEEN_COUNTS))
-                is_better = scores <= np.median(scores)
-                found = log_residual(
-                    sparse.csr_matrix(better := counts[is_better]), better.sum(axis=1), shares[is_better]
-                )
-                effect = np.exp(np.clip(found, -MAX_EFFECT, MAX_EFFECT))
-            rounds, (z, _, scores) = 0, self._explain(counts, effect, has)
+            for is_last in [False] * rounds + [True]:
+                z, shares = self._explain(counts, batch, has)
+                scores = _misfit(z, counts[:, has], (shares * np.exp(effect))[:, has])
+                if not is_last:
+                    has = has & (counts.any(axis=0) | (counts.sum(axis=1) @ shares < UNSEEN_COUNTS))
+                    better = self._rng.permutation(np.flatnonzero(scores <= np.median(scores)))
+                    found = log_residual(sparse.csr_matrix(counts[better]), counts[better].sum(axis=1), shares[better])
+                    effect = np.clip(found, -MAX_EFFECT, MAX_EFFECT)
+                    batch = self._beside_latent(effect, z[better], has)
+            rounds = 0
             DUMP.append(rows)
             yield rows, z, scores
 
 
 DUMP = []
+MODE = "proj"

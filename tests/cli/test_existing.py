@@ -14,12 +14,12 @@ def command(*words):
 
 
 def test_a_run_on_a_bare_embedding_with_barcodes_scores_its_fates(tmp_path, capsys):
-    adata = crossing(n_cells=400, share=0.3)
+    adata, out = crossing(n_cells=250, share=0.4), tmp_path / "out"
     adata.obsm["X_harmony"] = adata.obsm.pop("X_flatscvi")
     adata.write_h5ad(data := tmp_path / "data.h5ad")
     words = ["run", data, "--time-key", "time", "--latent-key", "X_harmony", "--cluster-key", "lineage"]
     assert (
-        command(*words, "--holdout", "--out", out := tmp_path / "out") == 1
+        command(*words, "--holdout", "--out", out) == 1
         and "--latent-key" in capsys.readouterr().err
     )
     assert command(*words, "--clone-key", "clone", "--out", out) == 0
@@ -36,8 +36,9 @@ def test_a_run_on_a_saved_scvi_model_predicts_and_maps(small, tmp_path, flatten)
     scvi.model.SCVI.setup_anndata(chosen := small[:, 5:].copy(), layer="counts")
     (stock := scvi.model.SCVI(chosen)).train(5, enable_progress_bar=False)
     stock.save(str(tmp_path / "atlas"))
+    out = tmp_path / "out"
     words = ["run", data, "--time-key", "day", "--model", tmp_path / "atlas", "--cluster-key", "cell_type"]
-    assert command(*words, *["--flatten", "--max-epochs", 3] * flatten, "--out", out := tmp_path / "out") == 0
+    assert command(*words, *["--flatten", "--max-epochs", 3] * flatten, "--out", out) == 0
     results = ad.read_h5ad(out / "results.h5ad")
     assert np.allclose(results.obsm["X_flatscvi"], stock.get_latent_representation(), atol=1e-5) != flatten
     assert command("predict", out, "--time", 2, "--genes", "gene_0", "--out", tmp_path / "p.h5ad") == 0
