@@ -24,12 +24,39 @@ def as_list(value: Any) -> list:
     return [] if value is None else list(value) if pd.api.types.is_list_like(value) else [value]
 
 
+def modalities_of(data: Any) -> dict[str, AnnData]:
+    """Return a MuData's modalities. An AnnData has none."""
+    return dict(getattr(data, "mod", {}))
+
+
+def find_column(data: AnnData, key: Any) -> pd.Series | None:
+    """Return ``data.obs[key]`` or, from a MuData, its modalities' column. ``"rna:batch"`` prefers that one's."""
+    parts, (name, _, bare) = modalities_of(data), str(key).partition(":")
+    if is_named := name in parts and bare in parts[name].obs:
+        parts = {name: parts[name]} | parts
+    elif key in data.obs:
+        return data.obs[key]
+    found = None
+    for name, part in parts.items():
+        if (own := part.obs.get(bare if is_named else key)) is None:
+            continue
+        own = own if own.index.equals(data.obs_names) else own.reindex(data.obs_names)
+        if found is None:
+            found = own.rename(key)
+        elif not is_named and (found.astype(object) != own.astype(object))[found.notna() & own.notna()].any():
+            raise ValueError(f"The modalities disagree on obs[{key!r}]. Name one, as in '{name}:{key}'.")
+        elif found.isna().any():
+            found = found.fillna(own) if found.dtype == own.dtype else found.astype(object).fillna(own.astype(object))
+    return found
+
+
 def obs_column(adata: AnnData, key: str) -> pd.Series:
     """Return ``adata.obs[key]``, or say which columns there are."""
-    if key not in adata.obs:
-        columns = [c for c in adata.obs if not str(c).startswith("_scvi")]
+    if (found := find_column(adata, key)) is None:
+        tables = [adata.obs, *(part.obs for part in modalities_of(adata).values())]
+        columns = dict.fromkeys(c for table in tables for c in table if not str(c).startswith("_scvi"))
         raise KeyError(f"adata.obs has no column {key!r}. Its columns are: {some(columns, 30)}.")
-    return adata.obs[key]
+    return found
 
 
 def one_of(name: str, value: Any, options: Sequence[Any], why: str = "") -> None:

@@ -78,21 +78,36 @@ def membership(codes: np.ndarray, n_groups: int | None = None, dtype: Any = floa
     return sparse.csr_array((np.ones(len(codes), dtype), (codes, np.arange(len(codes)))), shape)
 
 
+def are_reads(block: sparse.csr_matrix) -> bool:
+    """Return whether ATAC counts are of reads. Both ends of a fragment are read, so even counts outnumber odd ones."""
+    ones, twos, threes, fours = (int((block.data == k).sum()) for k in range(1, 5))
+    return twos > ones and fours >= threes
+
+
+def as_fragments(block: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Return counts of reads as counts of fragments (Martens et al. 2024)."""
+    return sparse.csr_matrix((np.ceil(block.data / 2), block.indices, block.indptr), block.shape)
+
+
 def normalised(block: sparse.csr_matrix, total: float) -> sparse.csr_matrix:
     """Return the counts scaled to the same total in every cell."""
     factors = np.repeat(total / np.maximum(row_sums(block), 1e-30), np.diff(block.indptr))
     return sparse.csr_matrix(((block.data * factors).astype(np.float32), block.indices, block.indptr), block.shape)
 
 
-def check_counts(adata: AnnData, layer: str | None = None) -> None:
+def check_counts(adata: AnnData, layer: str | None = None, allow_empty: bool = False) -> None:
     """Read the whole matrix once, and raise unless it holds raw or ambient-corrected counts in every cell."""
+    if not isinstance(adata, AnnData):
+        raise ValueError(
+            f"This takes an AnnData, and not a {type(adata).__name__}. Pass one modality, or use `setup_mudata`."
+        )
     if 0 in adata.shape:
         raise ValueError(f"The data has {adata.n_obs} cells and {adata.n_vars} genes.")
     where = "`adata.X`" if layer is None else f"`adata.layers[{layer!r}]`"
     fault, empty = _diagnose(count_matrix(adata, layer), adata.obs_names)
     if fault:
         raise ValueError(f"{where} {fault}. The model needs raw counts. {_where_counts_are(adata, layer)}")
-    if len(empty):
+    if len(empty) and not allow_empty:
         raise ValueError(
             f"{where} has no counts in {_cells(empty)}. Drop them with `sc.pp.filter_cells(adata, min_counts=1)`."
         )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from uuid import uuid4
 
 import anndata as ad
 import h5py
+import mudata
 import numpy as np
 import pandas as pd
 from anndata.abc import CSRDataset
@@ -22,7 +24,7 @@ _FROM_10X = "In Python, convert it with `scanpy.{}(path).write_h5ad('data.h5ad')
 
 
 def read_data(path: str | os.PathLike) -> ad.AnnData:
-    """Open an ``.h5ad`` file or a ``.zarr`` store, read-only. An ``.h5ad`` file's ``X`` stays on disk."""
+    """Open an ``.h5ad`` or ``.h5mu`` file or a ``.zarr`` store, read-only. An ``.h5ad`` file's ``X`` stays on disk."""
     path = Path(path).expanduser()
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
@@ -31,10 +33,44 @@ def read_data(path: str | os.PathLike) -> ad.AnnData:
     if ".mtx" in path.suffixes or any(next(path.glob(f"{folder}*matrix.mtx*"), 0) for folder in ("", "*/", "outs/*/")):
         raise ValueError(f"{path} is 10x output. {_FROM_10X.format('read_10x_mtx')}")
     try:
+        if path.suffix == ".h5mu":
+            with _quiet_mudata():
+                return mudata.read_h5mu(path)
         return ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path, backed="r")
     except Exception as error:  # h5py, zarr and anndata each have their own errors for a foreign or cut-off file
         advice = f" If it is 10x output: {_FROM_10X.format('read_10x_h5')}" if path.suffix == ".h5" else ""
-        raise ValueError(f"{path} is not a whole AnnData .h5ad file or .zarr store ({error}).{advice}") from error
+        raise ValueError(
+            f"{path} is not a whole .h5ad or .h5mu file or AnnData .zarr store ({error}).{advice}"
+        ) from error
+
+
+@contextmanager
+def _quiet_mudata() -> Iterator[None]:
+    """Let modalities name features alike, as a gene and its protein are. Their columns are found wherever they are."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(var_names|Variable names|pull_on_update)")
+        yield
+
+
+def as_mudata(
+    parts: Mapping[str, ad.AnnData], obs: pd.DataFrame, obsm: Mapping = {}, uns: Mapping = {}
+) -> mudata.MuData:
+    """Return modalities as a MuData, with these annotations of whichever cells they have."""
+    with _quiet_mudata():
+        mdata = mudata.MuData(dict(parts))
+    rows = np.arange(len(obs)) if mdata.obs_names.equals(obs.index) else obs.index.get_indexer(mdata.obs_names)
+    mdata.obs = obs.iloc[rows].copy()
+    mdata.obsm.update({key: getattr(value, "iloc", value)[rows] for key, value in obsm.items() if key not in parts})
+    mdata.uns.update(uns)
+    return mdata
+
+
+def write_data(data: Any, path: Path) -> None:
+    """Write an AnnData or a MuData."""
+    if isinstance(data, ad.AnnData):
+        return write_h5ad(data, path)
+    with _quiet_mudata(), ad.settings.override(allow_write_nullable_strings=True):
+        mudata.write_h5mu(path, data)
 
 
 def in_memory(adata: ad.AnnData) -> ad.AnnData:

@@ -10,6 +10,8 @@ TIME = "time_flatscvi"  # obs: the time label read as a number
 LATENT_KEY = "flatscvi_latent_key"  # uns: the obsm key that a flow was last set up with
 COUNTS_LAYER = "flatscvi_counts_layer"  # uns of a run's results: its --layer
 MAPPED = "X_flatscvi_mapped"  # obsm of a query: its cells in the flow's embedding
+MODALITIES = "flatscvi_modalities"  # uns of a MuData's modalities, side by side: which columns are whose
+MODALITY = "flatscvi_modality"  # uns of one modality, which some cells may lack: its name
 EMBEDDINGS = "flatscvi_embeddings"  # uns: what the models of recent embeddings corrected for
 
 # Predicted cells

@@ -9,15 +9,16 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 from scvi import REGISTRY_KEYS
-from scvi.data import AnnDataManager, AnnTorchDataset
+from scvi.data import AnnDataManager, AnnDataManagerValidationCheck, AnnTorchDataset
 from scvi.data._constants import _MANAGER_UUID_KEY
 from scvi.data.fields import LayerField, NumericalObsField
 from torch.utils.data import Dataset, Subset
 
-from flatscvi._checks import some
+from flatscvi import _keys
+from flatscvi._checks import obs_column, some
 from flatscvi._counts import by_rows, check_counts
 from flatscvi._scvi._private import minified_type
-from flatscvi.experiment import TimeAxis
+from flatscvi.experiment import TimeAxis, read_modalities
 
 
 def check_genes(adata: AnnData, expected: np.ndarray) -> None:
@@ -66,7 +67,17 @@ class CountsField(LayerField):
 
     def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
         check_genes(adata_target, state_registry[self.COLUMN_NAMES_KEY])
-        return super().transfer_field(state_registry, adata_target, **kwargs)
+        state = super().transfer_field(state_registry, adata_target, **kwargs)
+        return state | {"modalities": state_registry.get("modalities")}
+
+    def register_field(self, adata: AnnData) -> dict:
+        """Record which columns are which modality's, if the data is a MuData's, side by side."""
+        text = adata.uns.get(_keys.MODALITIES)
+        if text and max(one.stop for one in read_modalities(text).values()) != adata.n_vars:
+            raise ValueError(
+                "These modalities were cut after they were joined. Cut the MuData, and use `setup_mudata`."
+            )
+        return super().register_field(adata) | {"modalities": text and str(text)}
 
 
 class ColumnField(NumericalObsField):
@@ -74,6 +85,10 @@ class ColumnField(NumericalObsField):
 
     def __init__(self, registry_key: str, obs_key: str | None) -> None:
         super().__init__(registry_key, obs_key, required=False)
+
+    def validate_field(self, adata: AnnData) -> None:
+        if self.attr_key is not None:
+            obs_column(adata, self.attr_key)
 
 
 class TimeField(ColumnField):
@@ -112,6 +127,8 @@ class _OrderedDataset(AnnTorchDataset):
 class Manager(AnnDataManager):
     """A manager whose category codes and row order can be relied on."""
 
+    mdata: Any = None  # from which its data was joined
+
     def validate(self) -> None:
         """Register again if another model has since, with our own codes. scvi-tools would derive new ones."""
         if self.adata.uns.get(_MANAGER_UUID_KEY) != self.id:
@@ -134,6 +151,9 @@ class Manager(AnnDataManager):
 
 class ReadOnlyManager(AnnDataManager):
     """For fields that write nothing into the AnnData, so that other models' registrations of it stay valid."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(validation_checks=AnnDataManagerValidationCheck(check_fully_paired_mudata=False), **kwargs)
 
     def _assign_most_recent_manager_uuid(self) -> None:
         pass

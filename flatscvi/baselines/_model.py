@@ -35,6 +35,8 @@ class GeodesicAE(CountModel):
         self, adata: AnnData | None = None, n_hidden: int = 256, n_latent: int = 10, registry: dict | None = None
     ) -> None:
         super().__init__(adata, registry)
+        if self.modalities:
+            raise ValueError("GeodesicAE is for RNA only. Set up that modality alone, with `setup_anndata`.")
         for key in ("batch_key", "categorical_covariate_keys", "continuous_covariate_keys"):
             if self.get_setup_arg(key):
                 raise ValueError(f"GeodesicAE has no batch correction. Set the data up without `{key}`.")
@@ -46,7 +48,7 @@ class GeodesicAE(CountModel):
 
     def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> GeodesicTrainingPlan:
         if self.module.library_size == 0:
-            self.module.library_size.copy_(cells.sample(self.device).library_size.quantile(0.5))
+            self.module.library_size.copy_(cells.sample(self.device)[0].library_size.quantile(0.5))
         return GeodesicTrainingPlan(self.module, cells, **plan_kwargs)
 
     @torch.no_grad()

@@ -59,11 +59,13 @@ class GeodesicAEModule(BaseModuleClass):
         """Return the only batch."""
         return {REGISTRY_KEYS.BATCH_KEY: torch.zeros(n_cells, 1, dtype=torch.int64, device=self.device)}
 
-    def proportions(self, z: Tensor, covariates: dict) -> Tensor:
+    def proportions(self, z: Tensor, covariates: dict, modality: int = 0) -> Tensor:
         """Undo the logarithm of the output, and scale it to sum to 1."""
         expression = self.decoder(z).clamp(1e-8, 30).expm1()
         return expression / expression.sum(dim=1, keepdim=True)
 
-    def draw(self, z: Tensor, covariates: dict, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, z: Tensor, covariates: dict, mean: np.ndarray, rng: np.random.Generator, modality: int = 0
+    ) -> np.ndarray:
         """Draw counts with the noise of sequencing alone, since the model has none of its own."""
         return rng.poisson(mean)

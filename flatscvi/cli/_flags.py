@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from flatscvi import _keys
-from flatscvi._checks import as_list, one_of, some, whole
+from flatscvi._checks import as_list, modalities_of, obs_column, one_of, some, whole
 from flatscvi._io import read_data
-from flatscvi.experiment import Experiment, TimeAxis, clusters
+from flatscvi.experiment import Experiment, Modality, TimeAxis, clusters, part_of, recognise
 from flatscvi.expression import read_features
 from flatscvi.flow import check_diffusion
 from flatscvi.report import Question
@@ -38,8 +38,8 @@ def open_data(args: Namespace) -> ad.AnnData:
     """Open the data, or its ``.raw``."""
     adata = read_data(args.data)
     if args.use_raw:
-        if adata.raw is None or args.layer:
-            raise ValueError("--use-raw needs data that has a `.raw`, and no --layer.")
+        if modalities_of(adata) or adata.raw is None or args.layer:
+            raise ValueError("--use-raw needs an AnnData that has a `.raw`, and no --layer.")
         counts = adata.raw.X.to_memory() if hasattr(adata.raw.X, "to_memory") else adata.raw.X[:]
         adata = ad.AnnData(counts, obs=adata.obs, var=adata.raw.var, obsm=dict(adata.obsm), uns=adata.uns)
     return adata
@@ -48,13 +48,19 @@ def open_data(args: Namespace) -> ad.AnnData:
 def read_input(args: Namespace) -> ad.AnnData:
     """Open the data, with names that can be written back, and with nothing that would pass for this run's result."""
     adata = open_data(args)
-    frames = [adata.obs, adata.var, *(value for value in adata.obsm.values() if isinstance(value, pd.DataFrame))]
-    for names in [*frames, *([] if adata.raw is None else [adata.raw.var]), adata.obsm, adata.layers, adata.uns]:
-        _rename(names)
+    if args.modalities and not modalities_of(adata):
+        raise ValueError("--modalities is for an .h5mu file.")
+    for part in list(modalities_of(adata).values()) or [adata]:
+        frames = [part.obs, part.var, *(value for value in part.obsm.values() if isinstance(value, pd.DataFrame))]
+        for names in [*frames, *([] if part.raw is None else [part.raw.var]), part.obsm, part.layers, part.uns]:
+            _rename(names)
     for flag in (*_COLUMNS, *_PLACES):
         if getattr(args, flag, None) is not None:
             setattr(args, flag, writable(getattr(args, flag)))
     args.couple_within = args.couple_within and [writable(key) for key in args.couple_within]
+    if modalities_of(adata):
+        for key in filter(None, [*(getattr(args, flag, None) for flag in _COLUMNS), *as_list(args.couple_within)]):
+            adata.obs[key] = obs_column(adata, key).array
 
     is_result = _keys.TIME in adata.obs
     if _keys.GROWTH_RATE in adata.obs:
@@ -65,6 +71,16 @@ def read_input(args: Namespace) -> ad.AnnData:
     for key in [_keys.SCVI_COVARIATES, _keys.VELOCITY, *[_keys.FATES, _keys.FATES_SD] * is_result]:
         adata.obsm.pop(key, None)
     return adata
+
+
+def modalities(adata: ad.AnnData, args: Namespace) -> list[Modality]:
+    """Return the modalities to use. An AnnData has none."""
+    return recognise(adata, dict(args.modalities or []), args.layer) if modalities_of(adata) else []
+
+
+def first_part(adata: ad.AnnData, args: Namespace) -> ad.AnnData:
+    """Return the modality whose features the flags name: RNA, if there is any."""
+    return part_of(adata, next((one.name for one in modalities(adata, args)), None))
 
 
 def time_keys(args: Namespace) -> dict[str, Any]:
@@ -153,8 +169,8 @@ def genes(texts: list[str] | None, known: pd.Index) -> list[str] | dict[str, lis
 
 def driver_options(
     experiment: Experiment, adata: ad.AnnData, asked: Question | None, args: Namespace
-) -> dict[str, Any]:
-    """Return the further arguments of :func:`flatscvi.tl.driver_genes`, checked."""
+) -> dict[str | None, dict]:
+    """Return the further arguments of :func:`flatscvi.tl.driver_genes` for each modality, checked."""
     if asked is None:
         return {}
     window = args.time_window and sorted(time_of(text, experiment.axis) for text in args.time_window)
@@ -165,11 +181,8 @@ def driver_options(
     versus = args.versus and [named(text, known, "--versus") for text in args.versus]
     if versus and versus[0] == versus[1]:
         raise ValueError("--versus needs two different fates.")
-    read_features(gene_list := genes(args.genes, adata.var_names), adata.var_names, lenient=True)
-    return {
-        "versus": versus,
-        "uncommitted": args.uncommitted,
-        "time_window": window,
-        "gene_list": gene_list,
-        "layer": args.layer,
-    }
+    names = first_part(adata, args).var_names
+    read_features(gene_list := genes(args.genes, names), names, lenient=True)
+    options = {"versus": versus, "uncommitted": args.uncommitted, "time_window": window, "gene_list": gene_list}
+    layers = {one.name: one.layer for one in modalities(adata, args)[: 1 if gene_list else None]}
+    return {name: options | {"layer": layer} for name, layer in (layers or {None: args.layer}).items()}  # type: ignore[dict-item]

@@ -21,6 +21,8 @@ def scores(adata: ad.AnnData, args: Namespace, **kwargs: Any) -> pd.DataFrame:
         layer=args.layer,
         batch_key=args.batch_key,
         n_top_genes=args.n_top_genes,
+        n_top_peaks=args.n_top_peaks,
+        modalities=dict(args.modalities or []),
         cache_dir=args.out / "folds",
         train_kwargs={"accelerator": args.accelerator, "devices": args.devices},
         **_flags.flow_keys(args) | kwargs,

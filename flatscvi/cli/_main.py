@@ -39,6 +39,9 @@ def _in_flags(message: str, args: Namespace) -> str:
         "unbalanced=False", "--balanced"
     )
 
+    message = re.sub(r"modalities=\{'rna_layer.*?\}", "--modalities rna=... atac=... protein=...", message)
+    message = re.sub(r"`(rna|atac|protein)_layer", "`layer", message)
+
     def flag(match: re.Match) -> str:
         value = "" if match[2] in (None, "True") else " " + match[2].strip("'")
         return f"`--{match[1].replace('_', '-')}{value}`" if match[1] in vars(args) else match[0]

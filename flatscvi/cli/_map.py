@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from flatscvi import pl, tl
+from flatscvi._checks import obs_column
 from flatscvi._io import staged, write_csv
 from flatscvi.cli import _flags
 from flatscvi.cli._output import MAP_FILES, say
@@ -21,7 +22,7 @@ def place(args: Namespace) -> None:
     cells = tl.map_query(flow, vae, query, **options | chosen | ({} if question is None else vars(question)))
 
     by_sample = cells.groupby(
-        np.full(len(cells), "all") if args.sample_key is None else query.obs[args.sample_key].to_numpy()
+        np.full(len(cells), "all") if args.sample_key is None else obs_column(query, args.sample_key).to_numpy()
     )
     times = {name: (f"sample_{name}", "first") for name in ("time", "low", "high")}
     samples = by_sample.agg(**times, n_cells=("novel", "size"), novel=("novel", "mean")).rename_axis("sample")

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-_TABLES = ["fates.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "fate_scores.csv", "holdout.csv"]
-RUN_FILES = ["vae", "flow", "results.h5ad", "report.html", *_TABLES]
+_TABLES = ["fates.csv", "timing.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "fate_scores.csv", "holdout.csv"]
+RUN_FILES = ["vae", "flow", "results.h5ad", "results.h5mu", "report.html", *_TABLES]
+UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
 MAP_FILES = ["cells.csv", "samples.csv", "query.png"]
 
 
@@ -14,19 +15,26 @@ def say(args: Namespace, message: str) -> None:
         print(message, flush=True)
 
 
+def results_in(run: Path) -> Path:
+    """Return the file that holds a run's cells."""
+    return next(filter(Path.exists, [run / "results.h5mu"]), run / "results.h5ad")
+
+
 def check_paths(args: Namespace) -> None:
     """Refuse to replace the input, or without ``--overwrite`` any earlier result."""
-    out = args.out.resolve()
+    out, source = args.out.resolve(), None
     if args.command == "predict":
-        targets, source = [out], (args.run / "results.h5ad").resolve()
-        if out.suffix not in (".h5ad", ".csv"):
-            raise ValueError(f"--out must name an .h5ad file for cells, or a .csv file for means, not {args.out}.")
+        targets, source = [out], results_in(args.run).resolve()
+        if out.suffix not in (".h5ad", ".h5mu", ".csv"):
+            raise ValueError(
+                f"--out must name an .h5ad or .h5mu file for cells, or a .csv file for means, not {args.out}."
+            )
     else:
         targets = [out / name for name in (MAP_FILES if args.command == "map" else RUN_FILES)]
         source = args.data.resolve() if args.command != "demo" else None
         if out.is_file():
             raise ValueError(f"--out must name a folder, and {args.out} is a file.")
-    inputs = [source, getattr(args, "model", None), args.run / "results.h5ad" if args.command == "map" else None]
+    inputs = [source, getattr(args, "model", None), results_in(args.run) if args.command == "map" else None]
     for path in (path.resolve() for path in inputs if path is not None):
         if not path.exists():
             raise ValueError(f"{path} does not exist.")

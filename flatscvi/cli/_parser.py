@@ -22,6 +22,13 @@ def _label_and_time(text: str) -> tuple[str, float]:
         raise ArgumentTypeError(f"expected LABEL=NUMBER, not {text!r}") from None
 
 
+def _kind_and_name(text: str) -> tuple[str, str]:
+    kind, _, name = text.partition("=")
+    if kind not in ("rna", "atac", "protein") or not name:
+        raise ArgumentTypeError(f"expected rna=NAME, atac=NAME or protein=NAME, not {text!r}")
+    return f"{kind}_layer", name
+
+
 def _shard(text: str) -> tuple[int, int]:
     try:
         index, count = map(int, text.split("/"))
@@ -35,7 +42,7 @@ def _devices(text: str) -> int | str:
 
 
 def _add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("data", type=_path, metavar="DATA", help="raw counts, as .h5ad or .zarr; never changed")
+    parser.add_argument("data", type=_path, metavar="DATA", help="raw counts, as .h5ad, .h5mu or .zarr; never changed")
     parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="folder to write to")
     add = parser.add_argument_group("the data").add_argument
     add("--time-key", required=True, metavar="KEY", help="obs column of collection times: 3, E14.5, 'Day 7', 6h, ...")
@@ -55,6 +62,14 @@ def _add_data(parser: ArgumentParser) -> None:
     add("--growth-key", metavar="KEY", help="obs column of prior log growth per unit of time")
     add("--clone-key", metavar="KEY", help="obs column of lineage barcodes, missing for cells that have none")
     add("--n-top-genes", type=int, default=2000, metavar="N", help="with more genes, train on the most variable (2000)")
+    add("--n-top-peaks", type=int, default=20_000, metavar="N", help="the same for ATAC peaks (20000)")
+    add(
+        "--modalities",
+        nargs="+",
+        type=_kind_and_name,
+        metavar="KIND=NAME",
+        help="of an .h5mu, as in rna=gex atac=peaks",
+    )
 
 
 def _add_training(parser: ArgumentParser) -> None:
@@ -125,9 +140,16 @@ def build_parser() -> ArgumentParser:
     add = predict.add_argument
     add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
     add("--time", nargs="+", required=True, help="one or more times or labels")
-    add("--out", type=_path, required=True, metavar="FILE", help="an .h5ad of cells, or a .csv of means with intervals")
+    add(
+        "--out",
+        type=_path,
+        required=True,
+        metavar="FILE",
+        help="an .h5ad or .h5mu of cells, or a .csv of means with intervals",
+    )
     add("--n-cells", type=int, metavar="N", help="cells per time (about as many as were observed)")
     add("--genes", nargs="+", metavar="GENE", help="only these: GENE, or a sum as NAME=GENE,GENE (all)")
+    add("--modality", help="only this one, if there are several (the first, for --genes and for an .h5ad)")
     add("--condition", help="the arm, if there are several")
     add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
     add("--cluster-key", metavar="KEY", help="obs column that labels the cells, or holds --fate or --cluster")
@@ -142,7 +164,7 @@ def build_parser() -> ArgumentParser:
     place = command("map", "give a new sample a time and fates, by a saved run")
     add = place.add_argument
     add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
-    add("data", type=_path, metavar="QUERY", help="the new cells' raw counts, as .h5ad or .zarr; never changed")
+    add("data", type=_path, metavar="QUERY", help="the new cells' raw counts, as .h5ad, .h5mu or .zarr; never changed")
     add("--out", type=_path, required=True, metavar="DIR", help="folder to write to")
     add("--layer", help="the query's layer with the counts, if they are not in X")
     add("--use-raw", action="store_true", help="take the query's counts from .raw")

@@ -6,16 +6,16 @@ from typing import Any
 
 import anndata as ad
 import numpy as np
-import pandas as pd
 import scvi
 
-from flatscvi import _keys, pp
-from flatscvi._io import read_data, staged, write_csv, write_h5ad
+from flatscvi import _keys
+from flatscvi._checks import modalities_of
+from flatscvi._io import staged, write_csv, write_data, write_h5ad
 from flatscvi._scvi import quietly
 from flatscvi.cli import _flags
 from flatscvi.cli._holdout import scores
-from flatscvi.cli._output import RUN_FILES, say
-from flatscvi.cli._saved import load_vae
+from flatscvi.cli._output import RUN_FILES, UNFINISHED, say
+from flatscvi.cli._representation import check_sources, representation
 from flatscvi.experiment import Counts, Experiment, Keys, all_counts, named_batches
 from flatscvi.expression import read_features
 from flatscvi.flow import LatentFlowModel
@@ -23,18 +23,15 @@ from flatscvi.report import Findings, render
 from flatscvi.vae import FlatSCVI
 
 RUN_FOLDS = 3
-ROW = "_flatscvi_row"
-_OF_A_NEW_VAE = ["holdout", "batch_key", "keep_genes"]
-UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
 
 
 def run_job(source: ad.AnnData, args: Namespace) -> None:
     """Check all that can be known, train both models, and write them with their answers."""
     with quietly():
         scvi.settings.seed = args.seed
-    _check_sources(args)
+    check_sources(args)
     asked, settings = _checked(source, args), _flags.settings(args)
-    adata, vae = _representation(source, asked["knock_out"], args)
+    adata, vae = representation(source, asked["knock_out"], args)
     asked = asked if adata is source or args.is_follower else _checked(adata, args)
     _rehearse(adata, args)
     results = None
@@ -44,7 +41,7 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
         results = scores(source, args, methods=methods, seeds=[args.seed], max_folds=RUN_FOLDS)
 
     if vae is not None and not vae.is_trained:
-        say(args, f"Training the flat VAE on {vae.adata.n_obs:,} cells and {vae.adata.n_vars:,} genes.")
+        say(args, f"Training the flat VAE on {vae.adata.n_obs:,} cells and {vae.adata.n_vars:,} features.")
         _train(vae, "vae", args, checkpoint_dir=args.out / UNFINISHED, **settings["vae_train"])
     if vae is not None:
         adata.obsm[_keys.LATENT] = vae.get_latent_representation()
@@ -56,38 +53,9 @@ def run_job(source: ad.AnnData, args: Namespace) -> None:
     if args.is_follower:
         return
     say(args, f"Computing the results. Until they are written, the models are in {args.out / UNFINISHED}.")
-    if isinstance(vae, FlatSCVI):
+    if isinstance(vae, FlatSCVI) and not modalities_of(adata):
         vae.fit_readout(adata, args.layer)
     _write(Findings.collect(flow, vae, n_resamples=args.resamples, holdout=results, **asked), flow, vae, args)
-
-
-def _check_sources(args: Namespace) -> None:
-    """Refuse flags that a given embedding or model would make idle."""
-    if args.flatten and not args.model:
-        raise ValueError("--flatten needs the --model to start from.")
-    idle = {"latent_key": ["model", "knock_out", *_OF_A_NEW_VAE], "model": _OF_A_NEW_VAE}
-    for source, flags in idle.items():
-        if getattr(args, source) and (given := next((flag for flag in flags if getattr(args, flag)), None)):
-            raise ValueError(f"`{given}` cannot be used with `{source}`: it needs a VAE that this run sets up itself.")
-
-
-def _representation(source: ad.AnnData, knock_out: Any, args: Namespace) -> tuple[ad.AnnData, Any]:
-    """Return the cells to use, and the model of their embedding: none, a given one, or one to train."""
-    if args.latent_key:
-        return source, None
-    if args.model:
-        model = load_vae(args.model, source, args.layer, args.accelerator)
-        if knock_out:
-            read_features(knock_out, pd.Index(model.get_var_names()))
-        if args.flatten:
-            weight = {} if args.flatness_weight is None else {"flatness_weight": args.flatness_weight}
-            return source, FlatSCVI.from_scvi_model(model, **_flags.time_keys(args), **weight)
-        return source, model
-    adata, chosen, layer = source, source, args.layer
-    if source.n_vars > args.n_top_genes:
-        (adata, chosen), layer = _choose_genes(source, knock_out, args), None
-    FlatSCVI.setup_anndata(chosen, layer=layer, batch_key=args.batch_key, **_flags.time_keys(args))
-    return adata, FlatSCVI(chosen, **_flags.settings(args)["vae"])
 
 
 def _checked(adata: ad.AnnData, args: Namespace) -> dict[str, Any]:
@@ -99,48 +67,32 @@ def _checked(adata: ad.AnnData, args: Namespace) -> dict[str, Any]:
     if reference is None and args.cluster_key is None:  # nothing is compared, and the report says which arm it shows
         reference = next(iter(experiment.courses))
     reference = experiment.reference(reference, "--reference")
+    part = _flags.first_part(adata, args)
     question, knock_out = (
         _flags.question(experiment, adata, reference, args),
-        _flags.genes(args.knock_out, adata.var_names),
+        _flags.genes(args.knock_out, part.var_names),
     )
     for genes in filter(None, [knock_out, args.keep_genes]):
-        read_features(genes, adata.var_names)
-    drivers = _flags.driver_options(experiment, adata, question, args)
-    if (
-        args.latent_key
-        and drivers
-        and not Counts.find(adata, experiment.rows(), [args.layer] if args.layer else [None, "counts"])
-    ):
+        read_features(genes, part.var_names)
+    drivers, layers = (
+        _flags.driver_options(experiment, adata, question, args),
+        [args.layer] if args.layer else [None, "counts"],
+    )
+    if args.latent_key and drivers and not Counts.find(part, np.arange(part.n_obs), layers):
         if args.layer or args.versus or args.genes:
             all_counts(experiment, adata, None, args.layer)  # which says what is wrong with them
         drivers = {}
     return {"reference": reference, "question": question, "driver_options": drivers, "knock_out": knock_out}
 
 
-def _choose_genes(source: ad.AnnData, knock_out: Any, args: Namespace) -> tuple[ad.AnnData, ad.AnnData]:
-    """Return the cells that have counts in the most variable genes: with every gene, and with those alone."""
-    if not source.var_names.is_unique:
-        source.var_names_make_unique()
-        say(args, "Genes that shared a name were numbered.")
-    keep = [*args.keep_genes, *source.var_names[read_features(knock_out, source.var_names).genes if knock_out else []]]
-    source.obs[ROW] = range(source.n_obs)  # names may repeat
-    chosen = pp.select_genes(source, args.n_top_genes, layer=args.layer, seed=args.seed, keep=keep or None)
-    is_left = np.isin(source.obs.pop(ROW), chosen.obs.pop(ROW))
-    say(args, f"The VAE learns from {chosen.n_vars:,} of the {source.n_vars:,} genes, and the rest are read out.")
-    if is_left.all():
-        return source, chosen
-    if not source.isbacked or args.is_follower:
-        return (chosen if args.is_follower else source[is_left].copy()), chosen
-    with staged(args.out / UNFINISHED) as stage:
-        write_h5ad(source, stage / "cells.h5ad", is_left)
-    return read_data(args.out / UNFINISHED / "cells.h5ad"), chosen
-
-
 def _rehearse(adata: ad.AnnData, args: Namespace) -> None:
     """Make a flow on a stand-in embedding and write the annotations, so that neither can fail after training."""
     z = np.random.default_rng(0).random((adata.n_obs, args.n_latent), np.float32)
     stand_in = ad.AnnData(
-        obs=adata.obs.copy(), var=adata.var, uns=adata.uns.copy(), obsm={**adata.obsm, _keys.LATENT: z}
+        obs=adata.obs.copy(),
+        var=_flags.first_part(adata, args).var,
+        uns=adata.uns.copy(),
+        obsm={**adata.obsm, _keys.LATENT: z},
     )
     keys: dict[str, Any] = _flags.flow_keys(args) | {"allow_confounded_batches": True}  # they have been checked
     with quietly():
@@ -164,7 +116,7 @@ def _train(model: FlatSCVI | LatentFlowModel, name: str, args: Namespace, **kwar
 
 
 def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace) -> None:
-    adata = flow.adata
+    adata, results = flow.adata, "results.h5mu" if modalities_of(flow.adata) else "results.h5ad"
     adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.experiment.cells.time, findings.velocity
     adata.uns.pop(_keys.COUNTS_LAYER, None)
     adata.uns.update({_keys.COUNTS_LAYER: args.layer} if args.layer else {})
@@ -177,6 +129,7 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
     tables = {
         "fates.csv": fates,
         "drivers.csv": findings.drivers,
+        "timing.csv": findings.timing,
         "knock_outs.csv": findings.knock_outs,
         "arms.csv": findings.comparison,
         "fate_scores.csv": findings.fate_scores and findings.fate_scores.table.reset_index(),
@@ -188,7 +141,7 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
     options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
     written = {
         "report.html": "open this in a browser",
-        "results.h5ad": "the cells with their latent, velocities" + (" and fates" if args.cluster_key else ""),
+        results: "the cells with their latent, velocities" + (" and fates" if args.cluster_key else ""),
         "flow": "the flow",
     } | ({} if vae is None else {"vae": "the model of the embedding"})
     written |= {name: "" for name, table in tables.items() if table is not None}
@@ -196,7 +149,7 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
         if vae is not None:
             vae.save(str(stage / "vae"))
         flow.save(stage / "flow")
-        write_h5ad(adata, stage / "results.h5ad")
+        write_data(adata, stage / results)
         for name, table in tables.items():
             if table is not None:
                 write_csv(table, stage / name)

@@ -12,7 +12,8 @@ from anndata import AnnData
 from flatscvi import _keys
 from flatscvi._io import read_data
 from flatscvi._scvi import quietly
-from flatscvi.experiment import Counts
+from flatscvi.cli._output import results_in
+from flatscvi.experiment import Counts, part_of
 from flatscvi.flow import LatentFlowModel
 from flatscvi.training import as_decoder, check_format
 from flatscvi.vae import FlatSCVI
@@ -24,7 +25,11 @@ def load_vae(folder: Path, adata: AnnData, layer: str | None, accelerator: str) 
     name, own_layer = registry["model_name"], registry["setup_args"].get("layer")
     if name not in (classes := {cls.__name__: cls for cls in (FlatSCVI, scvi.model.SCVI, scvi.model.SCANVI)}):
         raise ValueError(f"{folder} holds a {name}, and not one of {', '.join(classes)}. Use --latent-key instead.")
-    genes = pd.Index(registry["field_registries"]["X"]["state_registry"]["column_names"])
+    state = registry["field_registries"]["X"]["state_registry"]
+    if state.get("modalities"):
+        with quietly():
+            return FlatSCVI.load(folder, adata, accelerator=accelerator)
+    adata, genes = part_of(adata, None), pd.Index(state["column_names"])
     rows = np.arange(adata.n_obs)
     counts = (None if layer else Counts.find(adata, rows, [own_layer, None, "counts"])) or Counts.checked(
         adata, rows, layer
@@ -38,7 +43,7 @@ def load_vae(folder: Path, adata: AnnData, layer: str | None, accelerator: str) 
 
 def load_run(args: Namespace) -> tuple[LatentFlowModel, Any]:
     """Return a run's flow, and its VAE or None."""
-    adata, folder = read_data(args.run / "results.h5ad"), args.run / "vae"
+    adata, folder = read_data(results_in(args.run)), args.run / "vae"
     with quietly():
         flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
     layer = adata.uns.get(_keys.COUNTS_LAYER)

@@ -118,7 +118,7 @@ class Pairs:
             membership(self.source_clone) @ membership(self.places, len(self.earlier.share)).T, dtype=np.float32
         )
         return self.ratios(
-            sum(
+            sum(  # type: ignore[arg-type]
                 seen[:, own] @ (kernel @ forward[own].astype(np.float32).toarray())
                 for own, (kernel,) in self.earlier.sister_kernels([self._scatter])
             )

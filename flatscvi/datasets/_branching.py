@@ -31,6 +31,12 @@ class Branching:
             place[moving] = (ends[place[moving]] < rng.random((moving.sum(), 1)) * ends[place[moving], -1:]).sum(axis=1)
         return GRID[place]
 
+    def descendants(self, branch: np.ndarray, start: int, end: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw where a descendant of each cell that is at ``branch`` after ``start`` steps is after ``end``."""
+        offspring = reduce(np.matmul, map(self.step, range(start, end)), np.eye(len(GRID)))
+        ends = np.cumsum(offspring, axis=1)[np.abs(branch[:, None] - GRID).argmin(axis=1)]
+        return GRID[(ends < rng.random((len(ends), 1)) * ends[:, -1:]).sum(axis=1)]
+
 
 def growth_rate(branch: np.ndarray, growth: float) -> np.ndarray:
     """Return log growth over the whole course: ``growth`` on branch A, and none on B."""

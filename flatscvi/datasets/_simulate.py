@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse
-from scipy.special import expit, softmax
 
 from flatscvi._checks import fits_in_memory, non_negative, whole
+from flatscvi._io import as_mudata
 from flatscvi.datasets import _branching
 from flatscvi.datasets._clones import barcodes, deal_clones
+from flatscvi.datasets._programmes import N_NUISANCE, Programmes
 
-N_NUISANCE = 3  # axes of variation among cells that don't change with time
-FOLLOWS_AT = 0.7  # along a branch, where followers are half on
+LEAD = 0.2  # of the course, by which chromatin is ahead of the genes, and protein behind
+ATAC_DEPTH, ATAC_PER_PEAK, PER_PROTEIN = 300, 0.025, 20  # counts in a cell
 CHUNK_ENTRIES = 2_000_000
 
 
@@ -29,8 +31,10 @@ def simulate(
     n_samples: int = 4,
     n_followers: int = 0,
     barcoded: float = 0.0,
+    n_peaks: int = 0,
+    n_proteins: int = 0,
     seed: int | None = 0,
-) -> AnnData:
+) -> AnnData | MuData:
     """Simulate progenitors that mature and choose between two fates, sequenced at uneven times and depths.
 
     Parameters
@@ -52,6 +56,9 @@ def simulate(
         Genes for each fate that turn on, strongly, only once a cell has chosen it. The other drivers lead the choice.
     barcoded
         The share of cells that have a lineage barcode. Most clones have one to three cells, and 2% collide.
+    n_peaks, n_proteins
+        Add ATAC, which shows a cell's state a fifth of the course before its genes do, and protein, which shows it as
+        much later. A cell's chromatin then says more of its fate than its genes can.
     seed
         Seed of everything.
 
@@ -67,6 +74,9 @@ def simulate(
     - ``varm["true_velocity"]``: genes × times, the mean change per day of a cell's expected counts, at the median
       total count.
     - ``uns["time_unit"]``: ``"days"``.
+
+    With peaks or proteins, that is the modality ``"rna"`` of a MuData, beside ``"atac"`` and ``"protein"``. The MuData
+    has the ``obs``, and each modality its ``var["driver"]``.
 
     Examples
     --------
@@ -85,11 +95,15 @@ def simulate(
     fits_in_memory((n_cells, n_genes), 4, "Simulate fewer cells or genes.")
     depth = 0.8 * n_genes if depth is None else non_negative("depth", depth)
     rng = np.random.default_rng(seed)
-    genes = _Genes(n_genes, whole("n_followers", n_followers, 0), rng)
+    genes = Programmes(n_genes, max(2, min(20, n_genes // 15)), whole("n_followers", n_followers, 0), rng)
     if non_negative("barcoded", barcoded) > 1:
         raise ValueError(f"`barcoded` is a share of the cells, from 0 to 1, and not {barcoded}.")
     design = {"arms": arms or {"": 0.0}, "n_samples": whole("n_samples", n_samples), "barcoded": barcoded}
-    obs, state, velocity = _cells(n_cells, days, growth, rng, **design)
+    further = {"atac": ("peak", n_peaks, LEAD), "protein": ("protein", n_proteins, -LEAD)}
+    further = {name: (kind, whole(f"n_{kind}s", n, 10), lead) for name, (kind, n, lead) in further.items() if n}
+    obs, state, velocity, shifted = _cells(
+        n_cells, days, growth, rng, [lead for *_, lead in further.values()], **design
+    )
     sample_effects = 0.05 * rng.normal(size=(len(obs["sample"].cat.categories), n_genes))
     sizes = depth * rng.lognormal(0, 0.4, n_cells) * rng.lognormal(0, 0.1, len(days))[np.searchsorted(days, obs["day"])]
 
@@ -111,12 +125,22 @@ def simulate(
     median_total = np.median(np.asarray(adata.X.sum(axis=1)))
     adata.varm["true_velocity"] = median_total * gene_velocity.T / obs["day"].value_counts().loc[days].to_numpy()
     adata.uns["time_unit"] = "days"
-    return adata
+    parts = {name: _further(kind, n, obs, shifted[lead], rng) for name, (kind, n, lead) in further.items()}
+    return as_mudata({"rna": adata} | parts, adata.obs, uns=adata.uns) if parts else adata
 
 
 def _cells(
-    n_cells: int, days: np.ndarray, growth: float, rng: np.random.Generator, *, arms: Any, n_samples: Any, barcoded: Any
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    n_cells: int,
+    days: np.ndarray,
+    growth: float,
+    rng: np.random.Generator,
+    leads: list[float],
+    *,
+    arms: Any,
+    n_samples: Any,
+    barcoded: Any,
+) -> tuple[pd.DataFrame, np.ndarray, np.ndarray, dict[float, np.ndarray]]:
+    """Return the cells, their states and velocities, and their states after each of the ``leads``."""
     span, grid = np.ptp(days), _branching.GRID
     shares = np.cumsum(rng.uniform(0.7, 1.3, len(days)))
     point = np.sort(
@@ -130,6 +154,7 @@ def _cells(
     velocity, fate = np.zeros_like(state), np.zeros(n_cells)
     velocity[:, 0] = 1 / span
     steps, clone, tagging = np.round(progress * _branching.N_STEPS).astype(int), np.full(n_cells, -1), rng.spawn(1)[0]
+    others, shifting = {lead: np.zeros(n_cells) for lead in leads}, rng.spawn(1)[0]
     for number, push in enumerate(np.repeat(list(arms.values()), n_samples)):
         truth = _branching.solve(push + 0.05 * rng.normal(), growth * span)
         for k in np.unique(point[sample == number]):
@@ -138,6 +163,13 @@ def _cells(
             branch = rng.choice(grid, len(rows), p=truth.density[step]) + rng.uniform(-0.01, 0.01, len(rows))
             state[rows, 1], fate[rows] = branch, np.interp(branch, grid, truth.fate[step])
             velocity[rows, 1] = np.interp(branch, grid, truth.velocity[step]) / span
+            for lead, other in others.items():
+                then = int(np.clip(step + round(lead * _branching.N_STEPS), 0, _branching.N_STEPS))
+                if lead < 0:
+                    other[rows] = truth.ancestors(branch, steps[rows], np.full(len(rows), then), shifting)
+                else:
+                    other[rows] = truth.descendants(branch, step, then, shifting)
+                    fate[rows] = np.interp(other[rows], grid, truth.fate[then])
         if len(rows := np.flatnonzero((sample == number) & (tagging.random(n_cells) < barcoded))):
             own = deal_clones(truth, state[rows, 1], steps[rows], np.unique(steps), tagging)
             clone[rows] = clone.max() + 1 + own
@@ -155,48 +187,18 @@ def _cells(
         "fate_probability": fate,
         "true_growth_rate": _branching.growth_rate(state[:, 1], growth),
     } | ({"clone": barcodes(clone, tagging)} if barcoded else {})
-    return pd.DataFrame(columns, index=[f"cell_{i}" for i in range(n_cells)]), state, velocity
+    shifted = {lead: np.column_stack([state[:, 0] + lead, other, state[:, 2:]]) for lead, other in others.items()}
+    return pd.DataFrame(columns, index=[f"cell_{i}" for i in range(n_cells)]), state, velocity, shifted
 
 
-class _Genes:
-    """Log expression as a sum of programmes: maturation, a transient, one for each fate, nuisance and followers."""
-
-    def __init__(self, n_genes: int, n_followers: int, rng: np.random.Generator) -> None:
-        n_drivers = max(2, min(20, n_genes // 15))
-        self.driver = rng.permutation(["A"] * n_drivers + ["B"] * n_drivers + ["none"] * (n_genes - 2 * n_drivers))
-        plain = self.driver == "none"
-        self.base = np.where(plain, rng.normal(0, 1.4, n_genes), rng.normal(0.5, 0.4, n_genes))
-        self.theta = rng.lognormal(1.5, 0.5, n_genes)
-        sizes = np.array([2.0, 0.8, 0, 0] + [0.2] * N_NUISANCE)[:, None]
-        self.loadings = (
-            sizes * rng.normal(size=(len(sizes), n_genes)) * (rng.random((len(sizes), n_genes)) < 0.3) * plain
-        )
-        self.loadings[2:4] = rng.uniform(1.5, 2.5, n_genes) * (self.driver == np.array([["A"], ["B"]]))
-        self.role = np.where(plain, "none", "leader").astype(object)
-        if 2 * n_followers > plain.sum():
-            raise ValueError(f"`n_followers` is at most {plain.sum() // 2} with {n_genes} genes.")
-        self.loadings = np.pad(self.loadings, ((0, 2), (0, 0)))
-        for side, genes in enumerate(np.flatnonzero(plain)[: 2 * n_followers].reshape(2, -1)):
-            self.driver[genes], self.role[genes] = "AB"[side], "follower"
-            self.base[genes], self.loadings[:, genes] = -1, 0
-            self.loadings[side - 2, genes] = 3.5
-
-    def express(self, state: np.ndarray, velocity: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each gene's share of a cell's counts, and its rate of change."""
-        maturity, branch = state[:, 0], state[:, 1]
-        sides = np.column_stack([branch, -branch])
-        on, speeds = expit(20 * (sides - FOLLOWS_AT)), [1, -1] * velocity[:, 1:2]
-        programmes = np.column_stack(
-            [maturity - 0.5, np.sin(np.pi * maturity), np.logaddexp(0, 4 * sides) / 4, state[:, 2:], on]
-        )
-        rates = np.column_stack(
-            [
-                velocity[:, 0],
-                np.pi * np.cos(np.pi * maturity) * velocity[:, 0],
-                expit(4 * sides) * speeds,
-                velocity[:, 2:],
-                20 * on * (1 - on) * speeds,
-            ]
-        )
-        shares, change = softmax(self.base + offsets + programmes @ self.loadings, axis=1), rates @ self.loadings
-        return shares, shares * (change - (shares * change).sum(axis=1, keepdims=True))
+def _further(kind: str, n_features: int, obs: pd.DataFrame, state: np.ndarray, rng: np.random.Generator) -> AnnData:
+    """Return peaks or proteins, of cells whose chromatin or surface is in these states."""
+    features = Programmes(n_features, max(2, n_features // 10), 0, rng)
+    depth = max(ATAC_DEPTH, ATAC_PER_PEAK * n_features) if kind == "peak" else PER_PROTEIN * n_features
+    sizes, blocks = depth * rng.lognormal(0, 0.4, (len(obs), 1)), []
+    for rows in np.array_split(np.arange(len(obs)), -(-len(obs) * n_features // CHUNK_ENTRIES)):
+        means = sizes[rows] * features.express(state[rows], 0 * state[rows], np.zeros(1))[0]
+        means = means if kind == "peak" else rng.gamma(features.theta, means / features.theta)
+        blocks.append(sparse.csr_matrix(rng.poisson(means).astype(np.float32)))
+    var = pd.DataFrame({"driver": pd.Categorical(features.driver)}, [f"{kind}_{k}" for k in range(n_features)])
+    return AnnData(sparse.vstack(blocks, format="csr"), obs[[]], var)

@@ -92,7 +92,7 @@ def score_clones(
     fold, by_arm = (
         fold_of[clones],
         [
-            _baselines(experiment, c, fate, *own, fold_of[clones[own[0]]])
+            _baselines(experiment, c, fate, own[0], own[1], fold_of[clones[own[0]]])
             for c, own in zip(courses, scored, strict=True)
         ],
     )

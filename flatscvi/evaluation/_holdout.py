@@ -8,22 +8,24 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from tqdm.auto import tqdm
 
 from flatscvi import _keys
-from flatscvi._checks import obs_column, one_of, some, whole
+from flatscvi._checks import modalities_of, obs_column, one_of, some, whole
 from flatscvi._counts import check_counts, count_matrix
 from flatscvi._scvi import quietly
 from flatscvi.evaluation._folds import MIN_CELLS, Study, targets
 from flatscvi.evaluation._methods import read_methods
 from flatscvi.evaluation._runner import NOISE_FLOOR, Run, Runner, with_cache
-from flatscvi.experiment import Experiment, Keys, named_batches
+from flatscvi.experiment import Experiment, Keys, named_batches, read_modalities, recognise, side_by_side
+from flatscvi.pp._select import quotas
 
 COLUMNS = ["time", "group", "method", "seed", "space", "metric", "value"]
 
 
 def holdout(
-    adata: AnnData,
+    adata: AnnData | MuData,
     time_key: str,
     times: Sequence[Any] | None = None,
     methods: Sequence[str | Mapping[str, Mapping]] | Mapping[str, Mapping] = (
@@ -51,6 +53,8 @@ def holdout(
     clone_key: str | None = None,
     allow_confounded_batches: bool = False,
     n_top_genes: int = 2000,
+    n_top_peaks: int = 20_000,
+    modalities: Mapping[str, str] | None = None,
     cache_dir: str | os.PathLike | None = None,
     shard: tuple[int, int] | None = None,
     train_kwargs: dict | None = None,
@@ -83,8 +87,11 @@ def holdout(
         As in :meth:`flatscvi.FlatSCVI.setup_anndata`.
     time_map, condition_key, couple_within, sample_key, growth_key, clone_key, allow_confounded_batches
         As in :meth:`flatscvi.LatentFlowModel.setup_anndata`. Each arm and group is scored alone.
-    n_top_genes
-        With more genes than this, the most variable are chosen within each fold.
+    n_top_genes, n_top_peaks
+        With more genes, or peaks, than this, the most variable are chosen within each fold.
+    modalities
+        For a MuData, as in :meth:`flatscvi.FlatSCVI.setup_mudata`. One model is trained on all, and each is scored as a
+        group of its own. ``layer`` is used in those that have it.
     cache_dir
         Keep each finished result here. A repeated call, on the same data and settings, computes only what is missing.
     shard
@@ -135,13 +142,17 @@ def holdout(
     if not allow_confounded_batches:
         for time in left_out:
             experiment.check_batches(named_batches(adata, batches), without=time)
+    if modalities_of(adata):
+        adata, layer = side_by_side(adata, recognise(adata, modalities, layer), []), None
     check_counts(adata, layer)
+    parts = list(read_modalities(adata.uns.get(_keys.MODALITIES)).values())
 
     study = Study(
         matrix=count_matrix(adata, layer),
         obs=obs,
         experiment=experiment,
-        n_top_genes=n_top_genes,
+        modalities=parts,
+        quotas=quotas(parts, n_top_genes, n_top_peaks),
         strict=protocol == "strict",
         extrapolate=extrapolate,
         vae_keys=vae_keys,

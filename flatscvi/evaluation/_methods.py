@@ -97,19 +97,19 @@ class Trainer:
     def _predict(self, model: Decoder, embedding: np.ndarray, flow: Flow, target: Target) -> Prediction:
         """Ask as a user would who wants the left-out sample: in its batches, as far as the model knows them."""
         fold, experiment = self.fold, flow.experiment
-        panel, course = Panel(Join(experiment, None, model), None, None), experiment.course(target.condition)
+        panel, course = Panel(Join(experiment, None, model, target.modality), None), experiment.course(target.condition)
         time, key = min(fold.time, course.horizon), fold.study.vae_keys["batch_key"]
         labels: Any = [] if key is None else np.random.default_rng(0).permutation(fold.obs[key].to_numpy()[target.held])
         known = set(model.batches)
         batches = [label for label in labels[:N_CELLS] if label in known] or None
 
         options = {"group": target.group, "start_time": None if fold.strict else target.start, "extrapolate": True}
-        cells = PredictedCells(flow, panel, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)
+        cells = PredictedCells(flow, time, target.condition, n_cells=N_CELLS, seed=self.seed, **options)
         members = Members(course, experiment.in_group(target.group).astype(float))
         trend = Trend(flow.dynamics, panel, members, n_cells=N_CELLS, transform_batch=batches, seed=self.seed)
         band = None
         if trend.has_intervals and time == fold.time:
             band = np.concatenate(trend.band(np.array([time]), LEVEL))
         return Prediction(
-            partial(cells.counts, transform_batch=batches), latent=cells.z, embedding=embedding, band=band
+            partial(cells.counts, panel, transform_batch=batches), latent=cells.z, embedding=embedding, band=band
         )

@@ -26,7 +26,15 @@ Run = Callable[[float, int, str, dict | None], list[list]]  # (time, seed, metho
 def with_cache(run: Run, folder: str | os.PathLike, study: Study) -> Run:
     """Keep each job's rows in ``folder``. They are reused for the same study and release of flatscvi, on any device."""
     training = {key: value for key, value in study.train_kwargs.items() if key not in ("accelerator", "devices")}
-    options = [study.strict, study.extrapolate, study.n_top_genes, study.vae_keys, study.flow_keys, training]
+    options = [
+        study.strict,
+        study.extrapolate,
+        study.modalities,
+        study.quotas,
+        study.vae_keys,
+        study.flow_keys,
+        training,
+    ]
     common = joblib.hash(
         (digest(study.matrix), pd.util.hash_pandas_object(study.obs).to_numpy(), options, version("flatscvi"))
     )
@@ -74,7 +82,7 @@ class Runner:
             elif target.is_last and name != "previous":  # the others need a later time point
                 continue
             else:
-                scores = {name: scorer.score(BASELINES[name](fold, target, np.random.default_rng(seed)))}
+                scores = {name: scorer.score(BASELINES[name](target, np.random.default_rng(seed)))}
             rows += [
                 [time, target.name, m, seed, *key, value] for m, found in scores.items() for key, value in found.items()
             ]

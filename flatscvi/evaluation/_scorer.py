@@ -45,13 +45,13 @@ class Scorer:
 
     def __init__(self, fold: Fold, target: Target, seed: int) -> None:
         self.fold, self.target, self._seed = fold, target, seed
-        rng, totals = np.random.default_rng([seed, 1]), row_sums(fold.counts)
+        rng, totals = np.random.default_rng([seed, 1]), row_sums(target.counts)
         self.depth = min(float(np.percentile(totals[rows], 10)) for rows in (target.earlier, target.held, target.later))
-        training = np.log1p(thin(fold.counts[at_most(target.training, PCA_CELLS, rng)], self.depth, rng))
+        training = np.log1p(thin(target.counts[at_most(target.training, PCA_CELLS, rng)], self.depth, rng))
         n_pcs = min(30 if fold.strict else 50, *training.shape)
         self._basis = PCA(n_pcs, svd_solver="randomized", random_state=0).fit(training)
         self._held = at_most(target.held, N_CELLS, rng)
-        self._real = self._project(thin(fold.counts[self._held], self.depth, rng))
+        self._real = self._project(thin(target.counts[self._held], self.depth, rng))
 
     def _project(self, counts: np.ndarray) -> np.ndarray:
         return self._basis.transform(np.log1p(counts, dtype=np.float32))
@@ -65,7 +65,7 @@ class Scorer:
         return scores if prediction.band is None else scores | self._score_band(*prediction.band)
 
     def _score_band(self, mean: np.ndarray, low: np.ndarray, high: np.ndarray) -> dict[tuple[str, str], float]:
-        real, scored = normalised(self.fold.counts[self.target.held], mean.sum()).mean(axis=0).A1, mean > LEAST_MEAN
+        real, scored = normalised(self.target.counts[self.target.held], mean.sum()).mean(axis=0).A1, mean > LEAST_MEAN
         return {
             ("genes", "interval_coverage"): float(((low <= real) & (real <= high))[scored].mean()),
             ("genes", "interval_width"): float(np.median((high - low)[scored] / mean[scored])),

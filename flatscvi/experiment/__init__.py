@@ -8,6 +8,7 @@ from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._join import Join, all_counts
 from flatscvi.experiment._match import check_embedding, clusters, in_held_order, locate, read_points, select
+from flatscvi.experiment._modalities import Modality, as_text, part_of, read_modalities, recognise, side_by_side
 from flatscvi.experiment._observed import Counts
 from flatscvi.experiment._origin import correction_of, note_embedding
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
@@ -22,10 +23,12 @@ __all__ = [
     "Experiment",
     "Join",
     "Keys",
+    "Modality",
     "Segment",
     "SmoothDecoder",
     "TimeAxis",
     "all_counts",
+    "as_text",
     "check_clones",
     "check_embedding",
     "clusters",
@@ -34,11 +37,15 @@ __all__ = [
     "locate",
     "named_batches",
     "note_embedding",
+    "part_of",
     "read_clones",
     "read_labels",
     "read_latent",
+    "read_modalities",
     "read_points",
+    "recognise",
     "select",
+    "side_by_side",
     "strays",
     "typical_gap",
 ]

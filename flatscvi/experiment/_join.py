@@ -2,44 +2,75 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from flatscvi import _keys
+from flatscvi._checks import modalities_of, one_of
 from flatscvi._counts import check_counts, count_matrix, read_rows
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._match import is_embedding, locate, rows_in, some_found
+from flatscvi.experiment._modalities import part_of, rows_of_part, side_by_side
 from flatscvi.experiment._observed import Counts
+from flatscvi.experiment._one_modality import OneModality, narrowed
 from flatscvi.experiment._protocols import Decoder
 
 CHECKED_CELLS = 32
 
 
-def all_counts(experiment: Experiment, flow_data: AnnData | None, vae: Any, layer: str | None = None) -> Counts:
+def all_counts(
+    experiment: Experiment, flow_data: AnnData | None, vae: Any, layer: str | None = None, modality: str | None = None
+) -> Counts:
     """Return the counts of every gene of the flow's data or, if it has none, of the data of ``vae``: any scVI model."""
     if vae is not None and not hasattr(vae, "get_setup_arg"):
         raise ValueError(f"The second argument is the VAE, or None, and not {type(vae).__name__}. Name the others.")
+    if isinstance(vae, Decoder) and vae.modalities and modality in (None, *vae.modalities):
+        vae = narrowed(vae, modality)
+    elif modality is not None:
+        one_of("modality", modality, list(modalities_of(flow_data)), "They are those of the flow's MuData.")
+        vae = None
+    flow_data = _data_for(flow_data, vae) if isinstance(vae, OneModality) else part_of(flow_data, modality)
+
+    def rows_of(adata: AnnData | None) -> tuple[AnnData, np.ndarray]:
+        may_lack = adata is not None and _keys.MODALITY in adata.uns
+        return (adata, rows_in(experiment, adata.obs_names)) if may_lack else locate(experiment, adata)  # type: ignore[union-attr]
+
     if layer is not None:
-        return Counts.checked(*locate(experiment, flow_data), layer)
+        return Counts.checked(*rows_of(flow_data), layer)
     layers = [None if vae is None else vae.get_setup_arg("layer"), None, "counts"]
-    for adata in (flow_data, getattr(vae, "adata", None)):
-        is_whole = adata is not None and (rows := rows_in(experiment, adata.obs_names)).min() >= 0
-        if is_whole and (found := Counts.find(adata, rows, layers)):
-            return found
+    for is_models in (False, True):
+        if (adata := getattr(vae, "adata", None) if is_models else flow_data) is not None:
+            has = (rows := rows_in(experiment, adata.obs_names)) >= 0
+            if (has.any() if _keys.MODALITY in adata.uns else has.all()) and (
+                found := Counts.find(adata, rows, layers)
+            ):
+                return found
     if vae is None and flow_data is not None and flow_data.n_vars:
-        return Counts.checked(*locate(experiment, flow_data), None)
+        return Counts.checked(*rows_of(flow_data), None)
     raise ValueError("This needs the cells' counts. Load the models with their full data: `load(folder, adata)`.")
 
 
-class Join:
-    """A flow's cells and a VAE. Making one checks that this VAE gives the flow's embedding."""
+def _data_for(data: AnnData | None, vae: Any) -> AnnData | None:
+    """Return the part of some data that a decoder is of."""
+    return vae.part_of(data) if isinstance(vae, OneModality) else part_of(data, None)
 
-    def __init__(self, experiment: Experiment, flow_data: AnnData | None, vae: Decoder) -> None:
-        self.vae, self.experiment, self.cells = vae, experiment, experiment.cells
-        self.genes = pd.Index(vae.get_var_names())
+
+class Join:
+    """A flow's cells and a VAE. Making one checks that this VAE gives the flow's embedding.
+
+    :attr:`vae`, :attr:`genes`, :attr:`data` and :meth:`counts` are of one ``modality``, by default the first.
+    """
+
+    def __init__(
+        self, experiment: Experiment, flow_data: AnnData | None, vae: Decoder, modality: str | None = None
+    ) -> None:
+        self.model, self.experiment, self.cells, self._flow_data = vae, experiment, experiment.cells, flow_data
+        self._narrow(modality)
         self._counts: Counts | None = None
         self._rows = np.full(len(self.cells.z), -1)  # of the flow's cells, in the data that has their counts
         self._in_vae = False
@@ -59,12 +90,44 @@ class Join:
                 "The models share no cells with counts, so they could not be checked against each other.", stacklevel=4
             )
 
-    def _try(self, adata: AnnData) -> bool | None:
+    def _narrow(self, modality: str | None) -> None:
+        self.vae: Decoder = narrowed(self.model, modality)
+        self.genes, self.data = pd.Index(self.vae.get_var_names()), _data_for(self._flow_data, self.vae)
+        one = self.vae.modality if isinstance(self.vae, OneModality) else None
+        self._span: slice | None = None if one is None else one.span
+        self.kind = "rna" if one is None else one.kind
+
+    def of(self, modality: str | None) -> Self:
+        """Return the same for another modality."""
+        (other := copy(self))._narrow(modality)
+        return other
+
+    @property
+    def parts(self) -> list[Self]:
+        """The same for each modality, in order."""
+        return [self.of(name) for name in self.model.modalities] or [self]
+
+    def counts_in(self, data: AnnData, layer: str | None) -> Counts | None:
+        """Return this modality's counts for each cell of any data, or None if it has no such modality."""
+        if (part := _data_for(data, self.vae)) is None:
+            return None
+        rows = rows_of_part(data, part)
+        usual = None if layer else Counts.find(part, rows, [self.vae.get_setup_arg("layer"), None, "counts"])
+        return usual or Counts.checked(part, rows, layer)
+
+    def _try(self, adata: Any) -> bool | None:
         """Return whether the VAE embeds this data's cells as the flow has them, or None if it can't tell."""
-        vae, layer = self.vae, self.vae.get_setup_arg("layer")
+        vae, layer, genes = self.model, self.model.get_setup_arg("layer"), pd.Index(self.model.get_var_names())
+        if modalities_of(adata) and not vae.modalities:
+            adata = self.data
+        elif modalities_of(adata) and all(
+            name in adata.mod and one.features(genes).isin(adata.mod[name].var_names).all()
+            for name, one in vae.modalities.items()
+        ):
+            adata = side_by_side(adata, list(vae.modalities.values()), [], genes)
         rows, is_own = rows_in(self.experiment, adata.obs_names), adata is vae.adata
         shared = some_found(rows, CHECKED_CELLS)
-        has_counts = adata.var_names.equals(self.genes) and (layer in adata.layers if layer else adata.X is not None)
+        has_counts = adata.var_names.equals(genes) and (layer in adata.layers if layer else adata.X is not None)
         if not len(shared) or not (is_own or has_counts):
             return None
         counts = read_rows(count_matrix(adata, layer), rows[shared])
@@ -88,6 +151,17 @@ class Join:
 
     def counts(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         """Yield the counts of the VAE's genes in chunks, each with its place in ``cells``."""
+        blocks = self._whole(cells)
+        return blocks if self._span is None else ((part, block[:, self._span]) for part, block in blocks)
+
+    def encode(self, counts: Any, cells: np.ndarray) -> np.ndarray:
+        """Return where some cells would be with these counts, and their own of any other modality."""
+        if self._span is not None:
+            own = sparse.vstack([block for _, block in self._whole(cells)], format="csr")
+            counts = sparse.hstack([own[:, : self._span.start], sparse.csr_matrix(counts), own[:, self._span.stop :]])
+        return self.model.encode(counts, covariates_of=self.covariates_of(cells))
+
+    def _whole(self, cells: np.ndarray) -> Iterator[tuple[slice, sparse.csr_matrix]]:
         if self._counts is None or (self._rows[cells] < 0).any():
             raise ValueError("This needs the cells' counts. Load the VAE with its full data: `load(folder, adata)`.")
         return self._counts.blocks(cells)

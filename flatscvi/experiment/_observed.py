@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from flatscvi import _keys
 from flatscvi._checks import some
 from flatscvi._counts import CHUNK_ENTRIES, check_counts, count_matrix, looks_like_counts, read_rows, row_sums
 
@@ -19,7 +20,7 @@ DENSE_GENES = 4000  # up to which a chunk is small enough to be made dense
 
 @dataclass(frozen=True)
 class Counts:
-    """A matrix of counts, and the row in it of each of some cells, or −1."""
+    """A matrix of counts, and the row in it of each of some cells. One that it lacks has −1, and no counts."""
 
     adata: AnnData
     layer: str | None
@@ -38,7 +39,7 @@ class Counts:
     def checked(cls, adata: AnnData, rows: np.ndarray, layer: str | None) -> Self:
         """Return this layer, or say why it is not counts and where they are."""
         if (found := cls.find(adata, rows, [layer])) is None:
-            check_counts(adata, layer)
+            check_counts(adata, layer, allow_empty=_keys.MODALITY in adata.uns)
         return found or cls(adata, layer, rows)
 
     @property
@@ -59,7 +60,14 @@ class Counts:
     @property
     def typical_total(self) -> float:
         """The cells' median total count."""
-        return float(np.median(row_sums(self.sample)))
+        totals = row_sums(self.sample)
+        return float(np.median(totals[totals > 0]))
+
+    def among(self, cells: np.ndarray) -> np.ndarray:
+        """Return those of some cells that have this modality."""
+        if _keys.MODALITY not in self.adata.uns:
+            return cells
+        return cells[np.concatenate([np.diff(block.indptr) > 0 for _, block in self.blocks(cells)])]
 
     def places_of(self, genes: pd.Index) -> np.ndarray:
         """Return where a model's genes are among these."""
@@ -88,4 +96,9 @@ class Counts:
         per_cell = max(min(len(self.genes), DENSE_GENES), 2 * self.sample.nnz // self.sample.shape[0])
         step = max(1, CHUNK_ENTRIES // per_cell)
         for start in range(0, len(cells), step):
-            yield slice(start, start + step), read_rows(self._matrix, self.rows[cells[start : start + step]])
+            rows = self.rows[cells[start : start + step]]
+            block = read_rows(self._matrix, np.maximum(rows, 0))
+            if (rows < 0).any():
+                block.data *= np.repeat(rows >= 0, np.diff(block.indptr))
+                block.eliminate_zeros()
+            yield slice(start, start + step), block

@@ -12,6 +12,7 @@ import numpy as np
 from anndata import AnnData
 
 from flatscvi import _keys
+from flatscvi._checks import find_column
 from flatscvi.experiment._batches import named_batches
 
 N_MARKS = 128
@@ -47,9 +48,8 @@ def correction_of(adata: AnnData, z: np.ndarray) -> Correction:
     marks = np.sort(_marks(z))
     for note in reversed([*_saved(adata), *_RECENT]):
         if (marks[np.searchsorted(marks[:-1], note["marks"])] == note["marks"]).any():
-            return Correction(
-                named_batches(adata, [k for k in note["batch_keys"] if k in adata.obs]), note["knew_time"]
-            )
+            keys = [key for key in note["batch_keys"] if find_column(adata, key) is not None]
+            return Correction(named_batches(adata, keys), note["knew_time"])
     covariates = dict(adata.obsm.get(_keys.SCVI_COVARIATES, {}))
     found = {f"the covariate {key!r} that this data was set up with": codes for key, codes in covariates.items()}
     if _keys.SCVI_BATCH in adata.obs:

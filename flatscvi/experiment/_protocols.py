@@ -6,6 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from flatscvi.experiment._course import Course
+from flatscvi.experiment._modalities import Modality
 
 
 class Dynamics(Protocol):
@@ -49,6 +50,10 @@ class Decoder(Protocol):
     @property
     def reference_library_size(self) -> float:
         """The total count at which expression is reported."""
+
+    @property
+    def modalities(self) -> dict[str, Modality]:
+        """Those of the MuData that it was set up with, by name. Without one it is empty."""
 
     @property
     def is_corrected(self) -> bool:

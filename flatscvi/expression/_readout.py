@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.cluster import MiniBatchKMeans
 from sklearn.utils.extmath import randomized_svd
 
-from flatscvi._checks import obs_column
+from flatscvi._checks import find_column, obs_column
 from flatscvi._counts import membership, row_sums
 from flatscvi.experiment import Counts, Decoder, TimeAxis
 from flatscvi.expression._offsets import batch_effects, strata
@@ -45,10 +45,10 @@ class Readout:
     def fit(cls, vae: Decoder, counts: Counts, z: np.ndarray, places: np.ndarray) -> Self:
         """Fit the genes at ``places`` among those of ``counts``, whose cells are at ``z``."""
         rng, own = np.random.default_rng(0), counts.places_of(pd.Index(vae.get_var_names()))
-        cells = np.sort(rng.permutation(len(z))[:MAX_CELLS])
+        cells = np.sort(rng.permutation(counts.among(np.arange(len(z))))[:MAX_CELLS])
         blocks = [(block[:, places], row_sums(block[:, own])) for _, block in counts.blocks(cells)]
         observed, depths = sparse.vstack([b for b, _ in blocks]).tocsc(), np.concatenate([d for _, d in blocks]) + 1e-9
-        z, obs = z[cells].astype(np.float32), counts.adata.obs.iloc[counts.rows[cells]]
+        z, rows = z[cells].astype(np.float32), counts.rows[cells]
 
         logs = _log_shares(vae, z[:: 1 + len(z) // CHUNK_CELLS])
         axes = randomized_svd(logs - (centre := logs.mean(axis=0)), min(N_PROGRAMMES, *logs.shape), random_state=0)[2]
@@ -57,11 +57,12 @@ class Readout:
 
         batch, time, labels = np.zeros(len(z), int), np.zeros(len(z)), {}
         if len(vae.batches) > 1:
-            column = obs_column(counts.adata, vae.get_setup_arg("batch_key"))
-            batch = pd.Index(vae.batches).get_indexer(column.iloc[counts.rows[cells]])
-        if vae.time_residuals and (key := vae.get_setup_arg("time_key")) in obs:
-            axis = TimeAxis.from_column(counts.adata.obs[key], vae.get_setup_arg("time_map"))
-            time, labels = axis.times_of(obs[key]), axis.points
+            batch = pd.Index(vae.batches).get_indexer(
+                obs_column(counts.adata, vae.get_setup_arg("batch_key")).iloc[rows]
+            )
+        if vae.time_residuals and (column := find_column(counts.adata, vae.get_setup_arg("time_key"))) is not None:
+            axis = TimeAxis.from_column(column, vae.get_setup_arg("time_map"))
+            time, labels = axis.times_of(column.iloc[rows]), axis.points
         batch = np.where(batch < 0, len(vae.batches), batch)  # a query's own
         design = _Design(
             features, depths, batch, len(vae.batches) + 1, strata(time, batch[:, None]), by_time(time, rng), z

@@ -20,6 +20,8 @@ def log_residual(counts: sparse.csr_matrix, depths: np.ndarray, proportions: np.
     The prior and the penalty both pull a small or outlying population towards the others. The misfit is large in a few
     genes and noise in most, so a gene keeps only what exceeds its sampling noise (the non-negative garrote).
     """
+    if not len(depths):
+        return np.zeros(counts.shape[1], np.float32)
     shares = counts.toarray() / depths[:, None].astype(np.float32)
     observed, expected = shares.sum(axis=0, dtype=float), proportions.sum(axis=0, dtype=float) + 1e-30
     scatter = np.square(shares - proportions * (observed / expected).astype(np.float32)).sum(axis=0)

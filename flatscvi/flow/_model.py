@@ -13,7 +13,7 @@ from scvi import REGISTRY_KEYS
 from scvi.data.fields import ObsmField
 
 from flatscvi import _keys
-from flatscvi._checks import as_list, fits_in_memory, non_negative, one_of, points, whole
+from flatscvi._checks import as_list, fits_in_memory, modalities_of, non_negative, one_of, points, whole
 from flatscvi._labels import plain_map
 from flatscvi._scvi import ColumnField, ReadOnlyManager, TimeField, as_not_minified, quietly
 from flatscvi._settings import Settings
@@ -150,7 +150,7 @@ class LatentFlowModel(Model):
         Parameters
         ----------
         adata
-            Cells with an embedding and a collection time.
+            Cells with an embedding and a collection time, in an AnnData or a MuData.
         time_key
             ``obs`` column of times: numbers, dates, durations, or labels such as ``E14.5``, ``Day 00-03`` or ``6h``.
         latent_key
@@ -185,6 +185,7 @@ class LatentFlowModel(Model):
             couple_within if couple_within is None or isinstance(couple_within, str) else list(couple_within)
         )
         setup_method_args = cls._get_setup_method_args(**locals())
+        setup_method_args |= {"setup_method_name": "setup_mudata"} if modalities_of(adata) else {}  # for `load`
         cls._check_set_up(kwargs)
         if saved := kwargs.get("source_registry"):  # the model has its own cells: the data only adds their annotations
             axis = TimeField.saved_axis(saved)
@@ -208,6 +209,8 @@ class LatentFlowModel(Model):
             manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
         adata.uns[_keys.LATENT_KEY] = latent_key
+
+    setup_mudata = setup_anndata
 
     def train(
         self,

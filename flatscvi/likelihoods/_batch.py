@@ -21,3 +21,6 @@ class SparseBatch(NamedTuple):
         """Return cells × genes, with ``values`` in the places of the counts."""
         flat = values.new_zeros(len(self.library_size) * n_genes)
         return flat.scatter_(0, self.cells * n_genes + self.genes, values).view(-1, n_genes)
+
+
+Batch = tuple[SparseBatch, ...]  # the same cells in each modality

@@ -17,7 +17,7 @@ class Poisson:
 
     def negative_log_prob(self, logits: Tensor, batch: SparseBatch) -> Tensor:
         """Return −log p(x | μ = l · softmax(logits)), summed over cells and genes."""
-        log_mean = logits.log_softmax(dim=-1) + batch.library_size.log()
+        log_mean = logits.log_softmax(dim=-1) + batch.library_size.clamp_min(1e-30).log()
         at_counts = log_mean.flatten().index_select(0, batch.cells * logits.shape[1] + batch.genes)
         return batch.library_size.sum() - batch.counts @ at_counts + torch.lgamma(batch.counts + 1).sum()
 
@@ -36,7 +36,7 @@ class Poisson:
     @staticmethod
     def for_scvi(px: Any) -> Any:
         """Return the distribution with the attributes that scvi-tools' accessors read."""
-        return _AsNegativeBinomial(px.rate, scale=px.scale)
+        return _AsNegativeBinomial(px.mean, scale=px.scale)
 
 
 class _AsNegativeBinomial(NegativeBinomial):

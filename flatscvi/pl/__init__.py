@@ -4,7 +4,7 @@ As in scanpy, each takes ``ax`` and returns the axes that it drew on. None write
 """
 
 from flatscvi.pl._charts import arms, drivers, gene_trends, history, holdout
-from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, paths, predicted, velocity
+from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, modality_shares, paths, predicted, velocity
 from flatscvi.pl._query import query
 from flatscvi.pl._sankey import sankey
 
@@ -18,6 +18,7 @@ __all__ = [
     "geometry",
     "history",
     "holdout",
+    "modality_shares",
     "paths",
     "predicted",
     "query",

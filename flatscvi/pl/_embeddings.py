@@ -322,3 +322,30 @@ def fates(
         view.draw(axes, table[fate], "probability", cmap="viridis", vmin=0, vmax=1)
         axes.set_title(f"Becomes {text(fate)}")
     return grid
+
+
+def modality_shares(
+    adata: AnnData, shares: pd.DataFrame, basis: str | None = None, latent_key: str | None = None, ax: Any = None
+) -> list[Axes]:
+    """Plot where each modality tells cells apart, a panel per modality.
+
+    Parameters
+    ----------
+    adata
+        The cells, as an AnnData or a MuData. At most 30,000 random ones are drawn.
+    shares
+        The result of :meth:`flatscvi.FlatSCVI.get_modality_shares`. Its rows are matched to the cells by name.
+    basis, latent_key
+        The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
+    ax
+        The axes to draw on, one for each modality. By default a new figure is made.
+
+    Returns
+    -------
+    A list of axes, one for each modality.
+    """
+    view, table = View(adata, basis, latent_key), _per_cell(adata, shares)
+    for axes, (name, values) in zip(grid := panels(ax, table.shape[1]), table.items(), strict=True):
+        view.draw(axes, values, "share of the metric", cmap="viridis")
+        axes.set_title(f"{text(name)}: {values.mean():.0%} on average")
+    return grid

@@ -9,6 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from flatscvi._checks import find_column
+
 PALETTE = [*plt.colormaps["tab20"](np.r_[0:20:2, 1:20:2]), *plt.colormaps["tab20b"](np.arange(20))]
 
 
@@ -43,7 +45,8 @@ def panel(ax: Axes | None, size: tuple[float, float] = (6.0, 4.4)) -> Axes:
 
 def category_colours(categories: Any, adata: AnnData | None = None, key: str | None = None) -> dict[Any, Any]:
     """Return each category's colour: from ``uns[f"{key}_colors"]`` if scanpy has stored them."""
-    known = list(pd.Categorical(adata.obs[key]).categories) if adata is not None and key in adata.obs else []
+    column = None if adata is None else find_column(adata, key)
+    known = [] if column is None else list(pd.Categorical(column).categories)
     stored = list(adata.uns.get(f"{key}_colors", [])) if adata is not None else []
     ordered = list(dict.fromkeys([*known, *categories]))
     colours = {category: PALETTE[i % len(PALETTE)] for i, category in enumerate(ordered)}

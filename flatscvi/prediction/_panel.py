@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import sparse
 
 from flatscvi._checks import as_list
@@ -56,12 +55,15 @@ class Observed:
         """Return the weighted mean of cells' columns, each cell scaled to :attr:`size`, and that mean's variance."""
         cells, weights, sums = cells[weights > 0], weights[weights > 0] / weights.sum(), []
         for part, block in self._blocks(cells):
-            factor, squares = self.size / np.maximum(row_sums(block[:, : self._n_own]), 1), weights[part] ** 2
+            totals = row_sums(block[:, : self._n_own])
+            weights[part] *= totals > 0  # a cell may lack this modality
+            factor, squares = self.size / np.maximum(totals, 1), weights[part] ** 2
             block = sparse.csr_matrix(self._with_sets(block))
             first = [(weights[part] * factor) @ block, (squares * factor) @ block]
             sums.append([*first, (squares * factor**2) @ block.power(2), np.full(block.shape[1], squares @ factor)])
-        mean, cross, second, one_count = np.sum(sums, axis=0)
-        scatter = second - 2 * mean * cross + mean**2 * (weights @ weights)
+        total = weights.sum() or np.nan
+        mean, cross, second, one_count = np.sum(sums, axis=0) / total ** np.array([[1], [2], [2], [2]])
+        scatter = second - 2 * mean * cross + mean**2 * (weights @ weights) / total**2
         return mean, np.maximum(scatter, one_count * (mean + one_count))  # a few cells may agree by chance
 
 
@@ -71,12 +73,12 @@ class Panel(Observed):
     ``gene_list=None`` stands for all that the VAE can decode or, with ``everything``, all of the flow's data.
     """
 
-    def __init__(self, join: Join, flow_data: AnnData | None, gene_list: Any, everything: bool = False) -> None:
-        self.join, self.vae, self.size, self._flow_data = join, join.vae, join.vae.reference_library_size, flow_data
+    def __init__(self, join: Join, gene_list: Any, everything: bool = False) -> None:
+        self.join, self.vae, self.size = join, join.vae, join.vae.reference_library_size
         self._saved = saved = join.vae.readout
         genes = join.genes if saved is None else pd.Index(saved.genes)
         is_beyond = (everything and gene_list is None) or not set(_named(gene_list)) <= set(genes)
-        held = genes if flow_data is None else flow_data.var_names
+        held = genes if join.data is None else join.data.var_names
         if is_beyond and not held.isin(genes).all() and join.genes.isin(held).all():
             genes, self._saved = self._source.genes, None
         own = np.arange(len(genes)) if genes.equals(join.genes) else genes.get_indexer_for(join.genes)
@@ -85,7 +87,7 @@ class Panel(Observed):
 
     @cached_property
     def _source(self) -> Counts:  # type: ignore[override]
-        found = all_counts(self.join.experiment, self._flow_data, self.vae)
+        found = all_counts(self.join.experiment, self.join.data, self.vae)
         found.places_of(self.join.genes)
         return found
 

@@ -124,10 +124,16 @@ class Trend:
         shares, roots = shares / shares.sum(), np.sqrt([self._observe(own)[0] for own in samples])
         return shares @ (roots - shares @ roots) ** 2 * (shares @ shares) / (1 - shares @ shares)
 
+    @cached_property
+    def _observed(self) -> dict[int, np.ndarray]:
+        """The observed mean and its variance, at each knot whose cells have this modality."""
+        found = enumerate(map(self._observe, self._rows))
+        return {k: moments for k, moments in found if not np.isnan(moments).all()}
+
     @property
     def has_intervals(self) -> bool:
         """Whether the cells are seen often enough to show how far a time point can lie from its neighbours."""
-        return len(self.knots) >= MIN_TIME_POINTS
+        return len(self._observed) >= MIN_TIME_POINTS
 
     def band(self, times: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the means, and the two ends of their intervals, each times × the panel's columns."""
@@ -135,18 +141,19 @@ class Trend:
         means, widths = self.means(times), np.full((len(times), 1), np.nan)
         if not self.has_intervals:
             warnings.warn(
-                f"No interval is possible: these cells are seen at {len(self.knots)} time points, and it takes "
+                f"No interval is possible: these cells are seen at {len(self._observed)} time points, and it takes "
                 f"{MIN_TIME_POINTS} to show how far one can lie from its neighbours. `low` and `high` are NaN.",
                 stacklevel=3,
             )
         else:
-            observed, variance = np.array([self._observe(rows) for rows in self._rows]).swapaxes(0, 1)
-            roots, between = np.sqrt(observed), [self._between_samples(rows) for rows in self._rows]
+            seen, (observed, variance) = list(self._observed), np.array(list(self._observed.values())).swapaxes(0, 1)
+            roots, between = np.sqrt(observed), [self._between_samples(self._rows[k]) for k in seen]
             counting = variance / (4 * observed + 4 * np.sqrt(variance))
-            noise = np.array([n if b is None else np.maximum(n, b) for n, b in zip(counting, between, strict=True)])
-            misfit = np.sqrt(pooled(self.knots, self._at_knots)) - roots
+            noise = np.array([n if b is None else np.fmax(n, b) for n, b in zip(counting, between, strict=True)])
+            knots, misfit = self.knots[seen], np.sqrt(pooled(self.knots, self._at_knots))[seen] - roots
             options: dict[str, Any] = {"level": level, "has_replicates": all(b is not None for b in between)}
             options["has_peers"] = not self._panel.has_sets
-            inside = np.maximum(times, self.knots[0])
-            widths = np.array([half_width(self.knots, roots, noise, misfit, time=t, **options) for t in inside])
+            widths = np.array(
+                [half_width(knots, roots, noise, misfit, time=t, **options) for t in np.maximum(times, knots[0])]
+            )
         return means, np.maximum(np.sqrt(means) - widths, 0) ** 2, (np.sqrt(means) + widths) ** 2

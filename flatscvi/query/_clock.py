@@ -1,6 +1,7 @@
 """Reading the time off latent points, by comparing them with the flow's populations."""
 
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,26 @@ class Clock:
         if len(knots := np.array(list(self._seen))) < 2:
             raise ValueError(f"Group {group!r} is seen at under two time points of this arm, so it cannot tell a time.")
         steps = np.ceil(np.minimum(np.diff(knots) / course.window, 2) * N_TIMES / len(knots)).astype(int)
-        self.times = np.unique(np.concatenate([np.linspace(*knots[k : k + 2], n + 1) for k, n in enumerate(steps)]))
-        # One seed for all, so that neighbouring populations differ by time and not by the draw.
-        options = {"n_cells": TIME_CELLS, "condition": condition, "group": group, "seed": rng.integers(2**31)}
-        drawn = [flow.sample(time, return_sources=True, **options) for time in self.times]
-        self._z, self._sources = map(np.concatenate, zip(*drawn, strict=True))
+        self.times = np.unique(
+            np.concatenate([np.linspace(knots[k], knots[k + 1], n + 1) for k, n in enumerate(steps)])
+        )
+        # Each time point's cells go both ways at the clock's pace. With paces of their own, the populations midway
+        # would be the widest, and a sample would be drawn towards an observed time.
+        pushed: dict[float, list] = {time: [] for time in self.times}
+        for k, rows in enumerate(self._seen.values()):
+            rows, nearness = (
+                np.resize(rng.permutation(rows), TIME_CELLS),
+                np.interp(self.times, knots, np.eye(len(knots))[k]),
+            )
+            for side in (-1, 1):
+                reached = (nearness > 0) & (side * (self.times - knots[k]) >= 0)
+                paths = flow.get_trajectories(self._experiment.cells.z[rows], self.times[reached][::side], condition)
+                for time, z, share in zip(self.times[reached][::side], paths, nearness[reached][::side], strict=True):
+                    pushed[time].append((z[: ceil(share * TIME_CELLS)], rows[: ceil(share * TIME_CELLS)]))
+        self._z, self._sources = (
+            np.concatenate([np.concatenate([part[item] for part in parts])[:TIME_CELLS] for parts in pushed.values()])
+            for item in (0, 1)
+        )
         self._observed = rng.permutation(np.concatenate(list(self._seen.values())))[:OBSERVED_CELLS]
 
     def cell_times(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +94,7 @@ class Clock:
     def _best(self, energies: np.ndarray) -> np.ndarray:
         """Return the time of each row's least energy, by a parabola through the three nearest of the grid."""
         middle = np.clip(energies.argmin(axis=1), 1, len(self.times) - 2)
-        before, here, after = np.take_along_axis(energies, middle[:, None] + [-1, 0, 1], axis=1).T
+        before, here, after = np.take_along_axis(energies, np.add.outer(middle, [-1, 0, 1]), axis=1).T
         shift = (before - after) / (2 * np.maximum(before + after - 2 * here, 1e-12))
         return np.interp(middle + np.clip(shift, -1, 1), range(len(self.times)), self.times)
 

@@ -1,17 +1,21 @@
-"""A query's genes as the reference's."""
+"""A query's counts in the reference's genes."""
 
 import logging
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
+from scipy import sparse
 
 from flatscvi import _keys
 from flatscvi._checks import some
+from flatscvi._counts import are_reads, as_fragments
+from flatscvi.experiment import Join
 
 LEAST_SHARED = 0.25  # of the reference's genes
 
 
-def match_genes(genes: pd.Index, var: pd.DataFrame) -> np.ndarray:
+def _match_genes(genes: pd.Index, var: pd.DataFrame) -> np.ndarray:
     """Return where each of a model's genes is in a query's ``var``, or −1."""
     if var.index.equals(genes):
         return np.arange(len(genes))
@@ -35,3 +39,20 @@ def match_genes(genes: pd.Index, var: pd.DataFrame) -> np.ndarray:
             f"The query lacks {(places < 0).sum():,} of the model's genes, which are imputed."
         )
     return places
+
+
+class Source:
+    """A query's counts of one modality, which it may lack, as may any of its cells."""
+
+    def __init__(self, join: Join, query: AnnData, layer: str | None) -> None:
+        self._counts = counts = join.counts_in(query, layer)
+        self._places = np.full(len(join.genes), -1) if counts is None else _match_genes(join.genes, counts.adata.var)
+        self.has = self._places >= 0
+        self._halves = counts is not None and join.kind == "atac" and are_reads(counts.sample)
+
+    def read(self, cells: np.ndarray) -> np.ndarray:
+        """Return cells × the model's genes, with zeros in those that the query lacks."""
+        if self._counts is None:
+            return np.zeros((len(cells), len(self.has)), np.float32)
+        block = sparse.vstack([block[:, np.maximum(self._places, 0)] for _, block in self._counts.blocks(cells)], "csr")
+        return (as_fragments(block) if self._halves else block).toarray() * self.has

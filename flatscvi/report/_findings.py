@@ -35,6 +35,7 @@ class Findings:
     fates: pd.DataFrame | None = None  # of every cell: NaN after the end time
     fates_sd: pd.DataFrame | None = None
     drivers: pd.DataFrame | None = None
+    timing: pd.DataFrame | None = None
     knock_outs: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
     fate_scores: tl.HoldoutSummary | None = None
@@ -46,7 +47,7 @@ class Findings:
         vae: Any,
         *,
         question: Question | None,
-        driver_options: dict[str, Any],
+        driver_options: dict[str | None, dict],
         knock_out: Any,
         n_resamples: int | None,
         reference: Any,
@@ -55,6 +56,8 @@ class Findings:
         """Ask the trained models. Arms are compared with ``reference``."""
         cells, arms = flow.experiment.cells, flow.experiment.conditions
         found = cls(flow, vae, flow.get_velocity(), question=question, reference=reference, holdout=holdout)
+        if len(getattr(vae, "modalities", ())) > 1:
+            found.timing = tl.feature_timing(flow, vae, condition=reference)
         if question is None:
             return found
         rows = flow.experiment.rows_until(question.end_time)
@@ -65,7 +68,11 @@ class Findings:
         fates = tl.fate_probabilities(flow, **vars(question), n_resamples=n_resamples)
         found.fates, found.fates_sd = (for_all(fates), None) if n_resamples is None else map(for_all, fates[:2])
         if driver_options:  # there are none without counts
-            found.drivers = tl.driver_genes(flow, vae, **vars(question) | driver_options)
+            tables = {
+                name: tl.driver_genes(flow, vae, modality=name, **vars(question) | own)
+                for name, own in driver_options.items()
+            }
+            found.drivers = tables[None] if None in tables else pd.concat(tables, names=["modality"]).reset_index(0)
         if flow.experiment.keys.clone_key is not None:
             with suppress(TooFewClones):
                 found.fate_scores = tl.score_fates(

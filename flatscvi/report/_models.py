@@ -31,6 +31,9 @@ class FlatDecoder(Decoder, Trained, Protocol):
     def get_geometry(self, *, indices: Any = None) -> pd.DataFrame:
         """Return how flat the space is at each cell."""
 
+    def get_modality_shares(self, *, indices: Any = None) -> pd.DataFrame:
+        """Return each modality's share of the metric at each cell."""
+
     def get_geodesic(self, z_start: Any, z_end: Any) -> np.ndarray:
         """Return the shortest curves between pairs of points."""
 

@@ -62,6 +62,9 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         geometry = vae.get_geometry(indices=sample).set_axis(light.obs_names[sample])
         plots |= {"vae": pl.history(vae.history), "geometry": pl.geometry(light[sample], geometry)}
         plots["geodesics"] = pl.geodesics(light, vae.get_geodesic(*ends))
+        if findings.timing is not None:
+            shares = vae.get_modality_shares(indices=sample).set_axis(light.obs_names[sample])
+            plots["modalities"] = pl.modality_shares(light[sample], shares)
     images = {name: _image(axes) for name, axes in plots.items()} | _fate_images(findings, light)
     if findings.holdout is not None:
         images["holdout"] = _image(pl.holdout(findings.holdout))
@@ -79,6 +82,7 @@ def render(findings: Findings, settings: dict[str, Any]) -> str:
         fate_scores=findings.fate_scores,
         images=images,
         drivers=None if findings.drivers is None else _driver_rows(findings.drivers),
+        timing=None if findings.timing is None else findings.timing.groupby("modality", sort=False),
         knock_outs=None if findings.knock_outs is None else _largest_shifts(findings.knock_outs),
         notes=[] if findings.comparison is None else [note for note in findings.comparison["note"].unique() if note],
         holdout=None if findings.holdout is None else tl.summarize_holdout(findings.holdout),
@@ -98,6 +102,8 @@ def _significant(drivers: pd.DataFrame) -> pd.DataFrame:
 
 def _driver_rows(drivers: pd.DataFrame) -> list[tuple]:
     """Return each fate, its cells, its number of significant drivers, and the best of them."""
+    if "modality" in drivers:
+        drivers = drivers.assign(fate=drivers["fate"].astype(str) + " (" + drivers["modality"] + ")")
     passed, sizes = _significant(drivers), drivers.groupby("fate", sort=False)["n_cells"].first()
     genes = {fate: passed.loc[passed["fate"] == fate, "gene"].tolist() for fate in sizes.index}
     return [(fate, n_cells, len(genes[fate]), genes[fate][:10]) for fate, n_cells in sizes.items()]
@@ -119,9 +125,11 @@ def _fate_images(findings: Findings, light: AnnData) -> dict[str, str]:
         images["arms"] = _image(pl.arms(findings.comparison[findings.comparison["fate"].isin(common)]))
     if findings.drivers is None:
         return images
-    passed = _significant(findings.drivers)
+    first = findings.drivers
+    first = first[first["modality"] == first["modality"].iloc[0]] if "modality" in first else first
+    passed = _significant(first)
     driven = shares[shares.index.isin(passed["fate"])].nlargest(MAX_FATES).index
-    drivers = findings.drivers[findings.drivers["fate"].isin(driven)]
+    drivers = first[first["fate"].isin(driven)]
     reached = tl.fate_probabilities(flow, **asked).any()
     shown = [fate for fate in driven if reached.get(fate)][:4]
     is_gene = passed["gene"].isin(locate(flow.experiment, flow.adata)[0].var_names)  # sets have no trend here

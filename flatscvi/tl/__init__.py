@@ -13,6 +13,7 @@ from flatscvi.tl._query import map_query
 from flatscvi.tl._relatives import ancestors, descendants
 from flatscvi.tl._score import score_fates
 from flatscvi.tl._spread import Spread
+from flatscvi.tl._timing import feature_timing
 from flatscvi.tl._trends import gene_trends, observed_trends, predict_expression
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "descendants",
     "driver_genes",
     "fate_probabilities",
+    "feature_timing",
     "gene_trends",
     "gene_velocity",
     "holdout",

@@ -149,6 +149,7 @@ def compare_trends(
     *,
     end_time: Any = None,
     fates: Any = None,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Compare each arm's expression with that of the ``reference`` arm, at every time that both were sampled.
 
@@ -157,7 +158,7 @@ def compare_trends(
 
     Parameters
     ----------
-    flow, vae, gene_list, cluster_key, fate, end_time, fates
+    flow, vae, gene_list, cluster_key, fate, end_time, fates, modality
         As for :func:`observed_trends`.
     reference, level, diffusion, seed
         As for :func:`compare_fates`.
@@ -168,7 +169,7 @@ def compare_trends(
     genes.
     """
     _check_arms(flow, reference)
-    panel = observed_of(flow, vae, gene_list)
+    panel = observed_of(flow, vae, gene_list, modality)
     end_time = None if end_time is None else flow.experiment.axis.resolve(end_time)
     if is_lineage := not (cluster_key is None and fate is None and fates is None):
         found, column = Fates.read_one(flow, cluster_key, fate, fates, end_time, reference)
@@ -176,7 +177,8 @@ def compare_trends(
 
     def summarise(rows: np.ndarray, k: int) -> np.ndarray | None:
         weights = chances(rows, k)[:, column] if is_lineage else np.ones(len(rows))
-        return panel.moments(rows, weights)[0][panel.asked] if weights.any() else None
+        means = panel.moments(rows, weights)[0][panel.asked] if weights.any() else np.nan
+        return None if np.isnan(means).all() else np.asarray(means)
 
     features = panel.names.rename("gene")
     return _compare(flow, reference, summarise, features=features, level=level, end_time=end_time)

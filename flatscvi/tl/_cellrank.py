@@ -11,12 +11,12 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 
 from flatscvi import _keys
-from flatscvi._checks import one_of, whole
+from flatscvi._checks import modalities_of, one_of, whole
 from flatscvi._counts import membership
 from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
 from flatscvi.coupling import large_islands
-from flatscvi.experiment import locate
+from flatscvi.experiment import locate, part_of
 from flatscvi.lineage import Flow
 from flatscvi.transport import draw_partners
 
@@ -71,6 +71,9 @@ def cellrank_kernel(
     cells, key = flow.experiment.cells, str(flow.experiment.keys.latent_key)
     rows = flow.experiment.course(condition).rows if kind == "real_time" else flow.experiment.rows(condition)
     held, places = locate(flow.experiment, flow.adata)
+    if modalities_of(held):  # CellRank takes one modality, and needs none
+        part = part_of(held, None)
+        held = part if part.obs_names.equals(held.obs_names) else AnnData(obs=held.obs)  # type: ignore[union-attr]
     adata = held[places[rows]].to_memory(copy=True)
     adata.obs_names_make_unique()
     if adata.X is None:  # the flow needs none, but CellRank's estimators do

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
+from flatscvi import _keys
 from flatscvi._checks import as_list, fits_in_memory
 from flatscvi._counts import normalised
 from flatscvi.experiment import Counts, Decoder, all_counts
@@ -38,6 +39,7 @@ def driver_genes(
     gene_list: Any = None,
     end_time: Any = None,
     layer: str | None = None,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Rank every gene of the flow's data by how well its observed expression foretells each fate, and test it.
 
@@ -72,6 +74,8 @@ def driver_genes(
         a mapping from names to sets of genes, each scored as one by the sum of its log counts.
     layer
         The layer with the counts, if they are not in the VAE's, in ``X`` or in ``layers["counts"]``.
+    modality
+        For a MuData: the one whose features are ranked, among the cells that have it. By default the first.
 
     Returns
     -------
@@ -90,7 +94,7 @@ def driver_genes(
     check_order(flow)
     if isinstance(vae, Decoder):
         joined(flow, vae)
-    counts = all_counts(experiment := flow.experiment, flow.adata, vae, layer)
+    counts = all_counts(experiment := flow.experiment, flow.adata, vae, layer, modality)
     found, n_shown = _read_fates(flow, cluster_key, fates, versus, end_time)
     features, is_sets = read_features(gene_list, counts.genes, lenient=True), isinstance(gene_list, Mapping)
     fits_in_memory((len(found.asked), len(counts.genes)), 400, "Ask for fewer `fates`.")
@@ -103,12 +107,15 @@ def driver_genes(
     courses = experiment.reaching(found.end_time, condition)
     lineages = [flow.get_lineage(course.condition, diffusion=diffusion, seed=seed) for course in courses]
     chances = Chances.of(found, lineages, is_pair=versus is not None)
+    rows = counts.among(rows)
     rows = rows[chances.in_play(uncommitted)[rows]]
     if not len(rows := rows if cells is None else np.intersect1d(rows, selected(flow, cells))):
         raise ValueError("No cell is left: widen `time_window` or `cells`, or do without `uncommitted` or `versus`.")
 
     sets = features.members if is_sets else features.members[:, :0]
-    seen = np.ones(len(counts.genes), bool) if vae is None else counts.genes.isin(vae.get_var_names())
+    trained = counts.genes if vae is None else pd.Index(vae.get_var_names())
+    seen = counts.genes.isin(trained.str.removeprefix(f"{counts.adata.uns.get(_keys.MODALITY)}:"))
+    seen |= not seen.any()
     results = _test(flow, counts, sets, rows, chances, seen=np.pad(seen, (0, sets.shape[1])))
     asked = len(counts.genes) + np.arange(sets.shape[1]) if is_sets else features.members.indices
     tables = []

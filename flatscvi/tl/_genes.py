@@ -8,13 +8,20 @@ import pandas as pd
 from flatscvi._checks import fits_in_memory
 from flatscvi.experiment import SmoothDecoder
 from flatscvi.lineage import Flow
-from flatscvi.tl._models import panel_of, selected
+from flatscvi.prediction import Panel
+from flatscvi.tl._models import joined, selected
 
 CHUNK_CELLS = 4096
 
 
 def gene_velocity(
-    flow: Flow, vae: SmoothDecoder, indices: Any = None, gene_list: Any = None, condition: Any = None
+    flow: Flow,
+    vae: SmoothDecoder,
+    indices: Any = None,
+    gene_list: Any = None,
+    condition: Any = None,
+    *,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Return how fast each gene changes in each cell: its latent velocity, decoded in its own batch.
 
@@ -28,6 +35,8 @@ def gene_velocity(
         Genes, or sets, as for :func:`gene_trends`.
     condition
         Put all the cells in this arm.
+    modality
+        For a model of several: the one whose features are meant, by default the first.
 
     Returns
     -------
@@ -38,7 +47,7 @@ def gene_velocity(
     >>> tl.gene_velocity(flow, vae, gene_list=["gene_0", "gene_1"]).shape
     (600, 2)
     """
-    panel, rows = panel_of(flow, vae, gene_list), selected(flow, indices)
+    panel, rows = Panel(joined(flow, vae, modality), gene_list), selected(flow, indices)
     shape, cells = (len(rows), len(panel.names)), flow.experiment.cells
     fits_in_memory(shape, 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
     velocity = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)

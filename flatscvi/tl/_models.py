@@ -18,23 +18,20 @@ def check_order(flow: Flow) -> None:
         raise ValueError(f"Pass the LatentFlowModel first and the VAE second. The first is a {type(flow).__name__}.")
 
 
-def joined(flow: Flow, vae: Decoder) -> Join:
+def joined(flow: Flow, vae: Decoder, modality: str | None = None) -> Join:
     """Return the counts behind a flow's cells, once it is sure that this VAE gives their embedding."""
     check_order(flow)
-    return Join(flow.experiment, flow.adata, as_decoder(vae))
+    return Join(flow.experiment, flow.adata, as_decoder(vae), modality)
 
 
-def panel_of(flow: Flow, vae: Decoder, gene_list: Any, everything: bool = False) -> Panel:
-    """Return the genes that are asked for, with the means to observe and decode them."""
-    return Panel(joined(flow, vae), flow.adata, gene_list, everything)
-
-
-def observed_of(flow: Flow, vae: Decoder | None, gene_list: Any, layer: str | None = None) -> Observed:
+def observed_of(
+    flow: Flow, vae: Decoder | None, gene_list: Any, modality: str | None, layer: str | None = None
+) -> Observed:
     """Return the genes that are asked for, with the means to observe them: as any VAE would decode them."""
     if vae is not None:
-        return panel_of(flow, vae, gene_list, everything=True)
+        return Panel(joined(flow, vae, modality), gene_list, everything=True)
     check_order(flow)
-    return Observed(all_counts(flow.experiment, flow.adata, None, layer), gene_list)
+    return Observed(all_counts(flow.experiment, flow.adata, None, layer, modality), gene_list)
 
 
 def selected(flow: Flow, selection: Any) -> np.ndarray:

@@ -24,8 +24,10 @@ SCREENED_CELLS = 1000
 class _Bench:
     """Some cells, whose counts can be changed and whose fates can then be read again."""
 
-    def __init__(self, flow: Flow, vae: Decoder, found: Fates, indices: Any, condition: Any, **chain: Any) -> None:
-        self.flow, self.join, self.found = flow, joined(flow, vae), found
+    def __init__(
+        self, flow: Flow, vae: Decoder, found: Fates, indices: Any, condition: Any, modality: str | None, **chain: Any
+    ) -> None:
+        self.flow, self.join, self.found = flow, joined(flow, vae, modality), found
         self._condition, self._chain = condition, chain
         times, rows = flow.experiment.cells.time, cells_until(flow, found.end_time, condition)
         end = times[rows].max()
@@ -36,7 +38,7 @@ class _Bench:
 
     def read(self, genes: Any) -> Features:
         """Read genes or sets, which the encoder must see."""
-        held, own = getattr(self.flow.adata, "var_names", []), self.join.genes
+        held, own = getattr(self.join.data, "var_names", []), self.join.genes
         if not isinstance(genes, Mapping) and (unseen := [g for g in as_list(genes) if g in held and g not in own]):
             raise ValueError(
                 f"The VAE was not trained on {some(unseen)}, so changing their counts moves no cell. Choose its genes "
@@ -56,11 +58,12 @@ class _Bench:
         if len(on):
             high = np.percentile(self._levels[:, on].toarray(), HIGH_PERCENTILE, axis=0)
             changed[:, on] = np.maximum(changed[:, on], np.round(np.outer(row_sums(counts), high)).clip(1))
+            changed[row_sums(counts) == 0] = 0  # these cells lack the modality
         return changed
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
         """Return the fates that the cells ``rows`` would have with these counts."""
-        z = self.join.vae.encode(counts, covariates_of=self.join.covariates_of(rows))
+        z = self.join.encode(counts, rows)
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
             if course.condition not in self._outcomes:
@@ -85,6 +88,7 @@ def perturb(
     *,
     end_time: Any = None,
     fates: Any = None,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Change genes' counts, encode the cells again, and return the shift in their fate probabilities.
 
@@ -104,13 +108,15 @@ def perturb(
         Cells to change. By default all of the arm's before the end time.
     condition, diffusion, seed, end_time, fates
         As for :func:`fate_probabilities`.
+    modality
+        For a model of several: the one whose features are meant, by default the first.
 
     Returns
     -------
     Cells × fates: the probability after the change less that before. Average it over the cells of interest.
     """
     found = Fates.read(flow, cluster_key, fates, end_time)
-    bench = _Bench(flow, vae, found, indices, condition, diffusion=diffusion, seed=seed)
+    bench = _Bench(flow, vae, found, indices, condition, modality, diffusion=diffusion, seed=seed)
     off, on = (np.empty(0, int) if genes is None else bench.read(genes).genes for genes in (knock_out, overexpress))
     if not len(off) + len(on) or np.isin(off, on).any():
         raise ValueError("Name at least one gene, in either `knock_out` or `overexpress` but not both.")
@@ -133,6 +139,7 @@ def screen(
     end_time: Any = None,
     fates: Any = None,
     seed: int | None = 0,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Perturb genes one at a time, and compare each shift in fate with those from random genes of like expression.
 
@@ -153,6 +160,8 @@ def screen(
         Cells to change, of which at most 1,000 are used. By default all of the arm's before the end time.
     condition, diffusion, end_time, fates, seed
         As for :func:`fate_probabilities`.
+    modality
+        For a model of several: the one whose features are meant, by default the first.
 
     Returns
     -------
@@ -165,7 +174,7 @@ def screen(
     >>> table = tl.screen(flow, vae, "cell_type", knock_out={"pair": ["gene_0", "gene_1"]}, n_controls=10)
     """
     found, rng = Fates.read(flow, cluster_key, fates, end_time), np.random.default_rng(seed)
-    bench = _Bench(flow, vae, found, indices, condition, diffusion=diffusion, seed=seed)
+    bench = _Bench(flow, vae, found, indices, condition, modality, diffusion=diffusion, seed=seed)
     asked = {
         name: bench.read(g) for name, g in {"knock_out": knock_out, "overexpress": overexpress}.items() if g is not None
     }

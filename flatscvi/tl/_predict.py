@@ -1,19 +1,22 @@
 """Cells for times that were never sequenced."""
 
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from scipy import sparse
 from sklearn.neighbors import KNeighborsClassifier
 
 from flatscvi import _keys
 from flatscvi._checks import as_list, fits_in_memory, obs_column, points, whole
+from flatscvi._io import as_mudata
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
-from flatscvi.prediction import PredictedCells
-from flatscvi.tl._models import clusters, panel_of
+from flatscvi.prediction import Panel, PredictedCells
+from flatscvi.tl._models import clusters, joined
 
 
 def predict(
@@ -31,7 +34,8 @@ def predict(
     *,
     gene_list: Any = None,
     extrapolate: bool = False,
-) -> AnnData:
+    modality: str | None = None,
+) -> AnnData | MuData:
     """Predict the cells, with counts, at any time within the observed range, or shortly after it.
 
     A VAE that was given the ``time_key`` adds back what its decoder misses of the time points on either side.
@@ -48,27 +52,33 @@ def predict(
         Genes, or sets, as for :func:`gene_trends`. ``library_size`` is the total of the VAE's own genes.
     seed
         Seed of the cells and their counts.
+    modality
+        Give only this one, of a model that has several. ``gene_list`` and ``library_size`` are of it, or of the first.
 
     Returns
     -------
     The latent in ``obsm`` under the flow's ``latent_key``; its decoded means in ``layers["mean"]``; counts in ``X``,
     drawn with the posterior's spread around the latent as well as the likelihood's noise; and
     in ``obs`` the ``time``, the ``source_cell`` and its ``source_time``, and any arm and group.
+    For a model of a MuData, and no ``modality``, it is a MuData of such AnnData, with ``obs`` and ``obsm`` in both.
 
     Examples
     --------
     >>> tl.predict(flow, vae, time=3.5, n_cells=200).shape
     (200, 40)
     """
-    panel, rng = panel_of(flow, vae, gene_list), np.random.default_rng(seed)
+    join, rng = joined(flow, vae, modality), np.random.default_rng(seed)
+    names = [] if modality else list(join.model.modalities)
+    panels = [Panel(join, gene_list), *(Panel(part, None) for part in join.parts[1 : len(names)])]
     if n_cells is not None:
         fits_in_memory(
-            (whole("n_cells", n_cells), len(panel.names)), 12, "Lower `n_cells`, and repeat with other seeds."
+            (whole("n_cells", n_cells), sum(len(panel.names) for panel in panels)),
+            12,
+            "Lower `n_cells`, and repeat with other seeds.",
         )
     population = {"n_cells": n_cells, "group": group, "start_time": start_time, "relatives_of": relatives_of}
-    predicted = PredictedCells(flow, panel, time, condition, **population, extrapolate=extrapolate, seed=rng)
-    z, sources, cells = predicted.z, predicted.sources, panel.join.cells
-    counts = sparse.csr_matrix(predicted.counts(library_size, rng, transform_batch))
+    predicted = PredictedCells(flow, time, condition, **population, extrapolate=extrapolate, seed=rng)
+    z, sources, cells = predicted.z, predicted.sources, join.cells
 
     obs = pd.DataFrame({_keys.SOURCE_CELL: cells.names[sources], _keys.SOURCE_TIME: cells.time[sources]})
     obs[_keys.PREDICTED_TIME] = moment = predicted.time
@@ -79,13 +89,18 @@ def predict(
     for place, key in enumerate(flow.experiment.keys.groups):
         obs[key] = pd.Categorical([as_list(group)[place] for group in cells.group[sources]])
     obs.index = [f"predicted_{'' if arm is None else f'{arm}_'}{moment:g}_{i}" for i in range(len(z))]
-    return AnnData(
-        counts,
-        obs=obs,
-        var=pd.DataFrame(index=panel.names),
-        layers={_keys.MEAN: predicted.means(library_size=library_size, transform_batch=transform_batch)},
-        obsm={flow.experiment.keys.latent_key: z},
-    )
+    obsm = {flow.experiment.keys.latent_key: z}
+    parts = [
+        AnnData(
+            sparse.csr_matrix(predicted.counts(panel, size, rng, transform_batch)),
+            obs=obs.copy(),
+            var=pd.DataFrame(index=panel.names),
+            layers={_keys.MEAN: predicted.means(panel, library_size=size, transform_batch=transform_batch)},
+            obsm=obsm,
+        )
+        for panel, size in zip_longest(panels, [library_size])
+    ]
+    return as_mudata(dict(zip(names, parts, strict=True)), obs, obsm) if names else parts[0]
 
 
 def transfer_labels(flow: Flow, predicted: AnnData, key: str, n_neighbors: int = 15) -> pd.DataFrame:

@@ -1,14 +1,16 @@
 """A new sample's place on a trained flow."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from scipy import stats
 
 from flatscvi import _keys
-from flatscvi._checks import as_level, points
+from flatscvi._checks import as_level, obs_column, points
 from flatscvi.experiment import Decoder, read_labels, read_latent
 from flatscvi.lineage import Flow, shares
 from flatscvi.query import Clock, Reader
@@ -21,7 +23,7 @@ SAMPLE_COLUMNS = ["sample_time", "sample_low", "sample_high"]
 def map_query(
     flow: Flow,
     vae: Decoder | None,
-    query: AnnData,
+    query: AnnData | MuData,
     cluster_key: str | None = None,
     *,
     sample_key: str | None = None,
@@ -44,11 +46,11 @@ def map_query(
         The trained flow, and the model that gave its embedding. With ``vae=None``, the query must already be in that
         embedding, under the flow's ``latent_key``.
     query
-        The new cells, with raw counts. They may be backed.
+        The new cells, with raw counts. They may be backed. For a model of several modalities, any of them will do.
     cluster_key
         ``obs`` column of the reference's clusters. It adds fates, and each cell's likeliest cluster.
     sample_key
-        The query's ``obs`` column of samples. Each gets its own time and batch effect. By default it is one sample.
+        The query's ``obs`` column of samples. Each gets its own time. By default it is one sample.
     layer
         The query's layer with the counts, if they are not in the VAE's, in ``X`` or in ``layers["counts"]``.
     level
@@ -80,8 +82,8 @@ def map_query(
     """
     check_order(flow)
     level, rng = as_level(level), np.random.default_rng(seed)
-    if not isinstance(query, AnnData) or not query.n_obs:
-        raise ValueError("The third argument is the query: an AnnData that has cells.")
+    if not isinstance(query, AnnData | MuData) or not query.n_obs:
+        raise ValueError("The third argument is the query: an AnnData or a MuData that has cells.")
     labels = read_labels(query, sample_key)
     samples = list(pd.Series(codes := pd.factorize(labels)[0]).groupby(codes).indices.values())
     found = None if cluster_key is None and fates is None else Fates.read(flow, cluster_key, fates, end_time)
@@ -103,14 +105,14 @@ def map_query(
         if len(own := np.intersect1d(rows, placed)):
             times[rows] = clock.sample_time(z[own if novel[own].mean() > 0.5 else own[~novel[own]]], level)
     table["novel"], table[SAMPLE_COLUMNS] = novel, times
-    added: dict[Any, Any] = {} if sample_key is None else {sample_key: query.obs[sample_key].array}
+    added: dict[Any, Any] = {} if sample_key is None else {sample_key: obs_column(query, sample_key).array}
     if cluster_key is not None:
         known = clusters(flow, cluster_key)
         votes = pd.Categorical.from_codes(stats.mode(known.codes[relatives], axis=1).mode, known.categories)
         added[beside(added, cluster_key)] = pd.Series(votes, placed)
     if found is not None:
         chances = found.probabilities([flow.get_lineage(condition, diffusion=diffusion, seed=seed)])
-        total = sum(chances[column] for column in relatives.T)
+        total = reduce(np.add, (chances[column] for column in relatives.T))
         has_fate = total.sum(axis=1) >= relatives.shape[1] / 4  # the others' relatives are past the end time
         for name, column in without_unused(pd.DataFrame(shares(total), placed, found.columns)[has_fate]).items():
             added[beside(added, name)] = column

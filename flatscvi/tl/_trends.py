@@ -9,8 +9,8 @@ import pandas as pd
 from flatscvi._checks import as_list, one_of, whole
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
-from flatscvi.prediction import Band, Members, Trend, observe
-from flatscvi.tl._models import clusters, observed_of, panel_of
+from flatscvi.prediction import Band, Members, Panel, Trend, observe
+from flatscvi.tl._models import clusters, joined, observed_of
 from flatscvi.tl._outcomes import Fates
 
 
@@ -65,6 +65,7 @@ def predict_expression(
     fates: Any = None,
     diffusion: float | None = None,
     seed: int | None = 0,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Predict each gene's mean count at any time, and say how far off it may be.
 
@@ -80,7 +81,7 @@ def predict_expression(
         Any time within the observed range.
     level
         The share of genes that should fall within their intervals.
-    gene_list, cluster_key, fate, cluster, condition, group, transform_batch, extrapolate
+    gene_list, cluster_key, fate, cluster, condition, group, transform_batch, extrapolate, modality
         As for :func:`gene_trends`. By default it is all genes, in the whole population.
     end_time, fates, diffusion, seed
         As for :func:`fate_probabilities`.
@@ -121,6 +122,7 @@ def gene_trends(
     extrapolate: bool = False,
     end_time: Any = None,
     fates: Any = None,
+    modality: str | None = None,
 ) -> Any:
     """Return mean counts, at the reference library size, over continuous time.
 
@@ -153,6 +155,8 @@ def gene_trends(
         The batch in which counts are given, by default the largest. A list gives the mean over its batches.
     extrapolate
         Go on for up to one typical gap after the last time point.
+    modality
+        For a model of several: the one whose features are meant, by default the first.
 
     Returns
     -------
@@ -164,7 +168,7 @@ def gene_trends(
     >>> trends = tl.gene_trends(flow, vae, ["gene_0"], "cell_type", "A", times=[0, 4, 8])
     >>> mean, low, high = tl.gene_trends(flow, vae, ["gene_0"], times=5, level=0.9)
     """
-    panel = panel_of(flow, vae, gene_list)
+    panel = Panel(joined(flow, vae, modality), gene_list)
     lineage = {"cluster_key": cluster_key, "fate": fate, "fates": fates, "end_time": end_time, "diffusion": diffusion}
     members = _members(flow, **lineage, cluster=cluster, condition=condition, group=group, seed=seed)
     trend = Trend(flow.dynamics, panel, members, n_cells=n_cells, transform_batch=transform_batch, seed=seed)
@@ -196,6 +200,7 @@ def observed_trends(
     end_time: Any = None,
     fates: Any = None,
     layer: str | None = None,
+    modality: str | None = None,
 ) -> pd.DataFrame:
     """Return what :func:`gene_trends` should pass through: the same cells' mean observed counts.
 
@@ -207,7 +212,7 @@ def observed_trends(
         The trained flow. Without a VAE, counts are scaled to the cells' median total over all genes.
     gene_list
         Genes, or sets, as for :func:`gene_trends`. By default every gene of the flow's data.
-    cluster_key, fate, condition, diffusion, seed, cluster, group, transform_batch, end_time, fates
+    cluster_key, fate, condition, diffusion, seed, cluster, group, transform_batch, end_time, fates, modality
         As for :func:`gene_trends`.
     layer
         Without a VAE, the layer with the counts, if they are in neither ``X`` nor ``layers["counts"]``.
@@ -216,7 +221,7 @@ def observed_trends(
     -------
     The time points at which there are such cells × genes.
     """
-    genes = observed_of(flow, vae, gene_list, layer)
+    genes = observed_of(flow, vae, gene_list, modality, layer)
     lineage = {"cluster_key": cluster_key, "fate": fate, "fates": fates, "end_time": end_time, "diffusion": diffusion}
     members = _members(flow, **lineage, cluster=cluster, condition=condition, group=group, seed=seed)
     means = {t: observe(genes, members, rows, transform_batch)[0, genes.asked] for t, rows in members.by_time().items()}

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 from scvi import REGISTRY_KEYS
 from scvi.data import fields
 
-from flatscvi._checks import obs_column, points, positions, some, whole
+from flatscvi._checks import as_list, modalities_of, obs_column, one_of, points, positions, some, whole
 from flatscvi._counts import by_rows, digest, read_rows, row_sums
 from flatscvi._labels import plain_map
 from flatscvi._scvi import CountsField, Manager, check_genes, minified_type
-from flatscvi.experiment import Counts, TimeAxis
+from flatscvi.experiment import Counts, TimeAxis, read_modalities, recognise, side_by_side
 from flatscvi.expression import Readout, by_time, log_residual
 from flatscvi.training._cluster import Hardware
 from flatscvi.training._decoding import Decoding
@@ -26,6 +27,11 @@ from flatscvi.training._schedule import MIN_CELLS, default_epochs, given_split, 
 COUNTS = REGISTRY_KEYS.X_KEY
 
 
+def _columns(arguments: Mapping[str, Any]) -> list[str]:
+    """Return the ``obs`` columns that a set-up names."""
+    return [key for name, value in arguments.items() if name.endswith(("_key", "_keys")) for key in as_list(value)]
+
+
 class CountModel(Model, Decoding):
     """A model of a count matrix, with batches and covariates. It is a :class:`~flatscvi.experiment.Decoder`."""
 
@@ -33,7 +39,8 @@ class CountModel(Model, Decoding):
     _schedule_share = 1.0  # of the default schedule, which a head start shortens
 
     def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
-        super().__init__(adata, registry)
+        self._mdata = adata if modalities_of(adata) else None
+        super().__init__(adata if self._mdata is None else self._joined(adata), registry)
         self.residuals_: dict[Any, np.ndarray] = {}
         self.readout_: dict[str, Any] | None = None
 
@@ -104,12 +111,71 @@ class CountModel(Model, Decoding):
         manager.register_fields(adata, **kwargs)
         cls.register_manager(manager)
 
+    @classmethod
+    def setup_mudata(
+        cls,
+        mdata: MuData,
+        rna_layer: str | None = None,
+        atac_layer: str | None = None,
+        protein_layer: str | None = None,
+        batch_key: str | None = None,
+        labels_key: str | None = None,
+        categorical_covariate_keys: list[str] | None = None,
+        continuous_covariate_keys: list[str] | None = None,
+        time_key: str | None = None,
+        time_map: Mapping[Any, float] | None = None,
+        modalities: Mapping[str, str] | None = None,
+    ) -> None:
+        """Register any of RNA, ATAC and protein, measured in the same cells. A cell may lack some of them.
+
+        Parameters
+        ----------
+        mdata
+            Raw counts, in memory or backed. ATAC may be of fragments, or of reads, which are halved.
+        rna_layer, atac_layer, protein_layer
+            The layers with the counts, if they are not in ``X``.
+        batch_key, labels_key, categorical_covariate_keys, continuous_covariate_keys, time_key, time_map
+            As in :meth:`setup_anndata`. A column may be in ``mdata.obs`` or in the modalities'.
+        modalities
+            As for ``MULTIVI`` and ``TOTALVI``: which modality each argument refers to, as in ``{"rna_layer": "gex",
+            "atac_layer": "peaks"}``. By default they are known by their usual names, such as ``rna``, ``atac`` and
+            ``prot``.
+
+        Notes
+        -----
+        The counts are copied, side by side and sparse, into one AnnData, which becomes the model's ``adata``. The
+        MuData is not changed.
+        """
+        keys = {name: value for name, value in locals().items() if name.endswith(("_key", "_keys"))}
+        if not modalities_of(mdata):
+            raise ValueError("This takes a MuData. For an AnnData, use `setup_anndata`.")
+        for argument, name in (modalities or {}).items():
+            if "_key" in argument:
+                one_of("modalities", argument, list(keys))
+                own = [f"{name}:{key}" for key in as_list(keys[argument])]
+                keys[argument] = (own if argument.endswith("_keys") else own[0]) if own else None
+        layers = {"rna": rna_layer, "atac": atac_layer, "protein": protein_layer}
+        for key in (columns := _columns(keys)):
+            obs_column(mdata, key)
+        joined = side_by_side(mdata, recognise(mdata, modalities, layers), columns)
+        for earlier in [key for key, manager in cls._setup_adata_manager_store.items() if manager.mdata is mdata]:
+            del cls._setup_adata_manager_store[earlier]
+        cls.setup_anndata(joined, time_map=time_map, **keys)
+        cls._get_most_recent_anndata_manager(joined).mdata = mdata
+
+    @classmethod
+    def _joined(cls, mdata: MuData) -> AnnData:
+        for manager in cls._setup_adata_manager_store.values():
+            if manager.mdata is mdata and manager.adata.obs_names.equals(mdata.obs_names):
+                return manager.adata
+        raise ValueError(f"Set this MuData up with `{cls.__name__}.setup_mudata` first, and again after any change.")
+
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the names of the genes that the model was set up with, in order."""
         return self.get_state_registry(COUNTS).column_names
 
     def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
-        adata = self._for_model(self._require_data(adata), vars(self))
+        adata = self._for_model(self._require_data(None if adata is self._mdata else adata), vars(self))
         check_genes(adata, self.get_var_names())
         adata = super()._validate_anndata(adata, copy_if_view)
         self.get_anndata_manager(adata, required=True).check_counts_again()
@@ -142,8 +208,12 @@ class CountModel(Model, Decoding):
         seen = np.union1d(self.train_indices_, self.validation_indices_)
         for time, places in by_time(times[seen], rng).items():
             counts = read_rows(matrix, rows := seen[places])
-            decoded = self.decode(self.encode(counts, rows), 1.0, seed=rng, covariates_of=rows, posterior_spread=True)
-            found[time] = log_residual(counts, row_sums(counts), decoded)
+            z, parts = self.encode(counts, rows), []
+            for name in self.modalities or [None]:  # type: ignore[list-item]
+                depths = row_sums(own := counts[:, self._modality(name)[1].span])
+                decoded = self.decode(z, 1.0, seed=rng, covariates_of=rows, posterior_spread=True, modality=name)
+                parts.append(log_residual(own[depths > 0], depths[depths > 0], decoded[depths > 0]))
+            found[time] = np.concatenate(parts)
         self.residuals_ = {label: found[time] for label, time in axis.points.items() if time in found}
 
     @property
@@ -170,6 +240,10 @@ class CountModel(Model, Decoding):
             The layer with the counts, if they are not in ``X``.
         """
         self._require_trained()
+        if self.modalities:
+            raise ValueError(
+                "`fit_readout` is for RNA only. Name further features in `gene_list`, and they are read out."
+            )
         own, genes = self._require_data().obs_names, pd.Index(self.get_var_names())
         rows = np.arange(len(own)) if own.equals(adata.obs_names) else own.get_indexer_for(adata.obs_names)
         if len(rows) != adata.n_obs or (rows >= 0).sum() < MIN_CELLS:
@@ -181,11 +255,17 @@ class CountModel(Model, Decoding):
 
     @classmethod
     def _for_model(cls, adata: AnnData, saved: Mapping[str, Any]) -> AnnData:
-        """Return the data of a read-out cut to the genes that the model itself has."""
+        """Return a MuData side by side, or the data of a read-out cut to the genes that the model itself has."""
+        registry = saved["registry_"]
+        state = registry["field_registries"][COUNTS]["state_registry"]
+        genes, modalities = pd.Index(state["column_names"]), list(read_modalities(state.get("modalities")).values())
+        if modalities and (modalities_of(adata) or not adata.var_names.equals(genes)):
+            return side_by_side(adata, modalities, _columns(registry["setup_args"]), genes)
+        if modalities_of(adata):
+            raise ValueError("This model was set up with an AnnData. Pass that modality, such as `mdata['rna']`.")
         if (readout := saved.get("readout_")) is None or not np.array_equal(adata.var_names, readout["genes"]):
             return adata
-        registry, counts = saved["registry_"], Counts.checked(adata, np.arange(adata.n_obs), readout["layer"])
-        genes = pd.Index(registry["field_registries"][COUNTS]["state_registry"]["column_names"])
+        counts = Counts.checked(adata, np.arange(adata.n_obs), readout["layer"])
         return counts.as_anndata(genes, registry["setup_args"]["layer"])
 
     def _make_data_loader(self, adata: AnnData, indices: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
+from scipy import sparse
 from scvi import REGISTRY_KEYS
 from torch import Tensor
 
 from flatscvi._checks import as_list, fits_in_memory, one_of, points, positions
 from flatscvi._counts import by_rows, chunks
+from flatscvi.experiment import Modality, read_modalities
 from flatscvi.training._loader import read_covariates
 
 BATCH = REGISTRY_KEYS.BATCH_KEY
@@ -25,11 +27,12 @@ class Decoding:
     """Most of a :class:`~flatscvi.experiment.Decoder`, for a class that has the members of an scvi-tools model.
 
     Its module has the buffers ``library_size`` and ``posterior_variance``, and the methods ``reference_covariates``,
-    ``encode``, ``proportions``, ``draw`` and, for velocities, ``mean_velocity``.
+    ``encode``, ``proportions``, ``draw`` and, for velocities, ``mean_velocity``. The last three are of one modality.
     """
 
     module: Any
     device: Any
+    registry_: Any
     summary_stats: Any
     get_anndata_manager: Any
     get_setup_arg: Any
@@ -68,26 +71,52 @@ class Decoding:
 
     @property
     def reference_library_size(self) -> float:
-        """The median total count of the training cells."""
-        return self.module.library_size.item()
+        """The median total count of the training cells, in the first modality."""
+        return self.module.library_size.view(-1)[0].item()
+
+    @property
+    def reference_library_sizes(self) -> dict[str, float]:
+        """The same for each of the :attr:`modalities`."""
+        return dict(zip(self.modalities, self.module.library_size.view(-1).tolist(), strict=False))
+
+    @property
+    def modalities(self) -> dict[str, Modality]:
+        """Those of the MuData that the model was set up with, by name. Without one it is empty."""
+        state = self.registry_["field_registries"][REGISTRY_KEYS.X_KEY]["state_registry"]
+        return read_modalities(state.get("modalities"))
+
+    def _modality(self, name: str | None) -> tuple[int, Modality]:
+        """Return a modality, by default the first, with its number."""
+        known = self.modalities or {None: Modality("", "rna", None, 0, self.summary_stats.n_vars)}  # type: ignore[dict-item]
+        if name is not None:
+            one_of("modality", name, list(self.modalities), "They are those of `setup_mudata`.")
+        number = 0 if name is None else list(known).index(name)
+        return number, list(known.values())[number]
 
     @torch.no_grad()
-    def encode(self, counts: Any, covariates_of: Any = None) -> np.ndarray:
+    def encode(self, counts: Any, covariates_of: Any = None, modality: str | None = None) -> np.ndarray:
         """Encode a matrix of counts.
 
         Parameters
         ----------
         counts
-            Cells × the model's genes, dense or sparse.
+            Cells × the model's genes, dense or sparse. Several modalities are side by side, in their order.
         covariates_of
             As in :meth:`decode`. It matters only if the encoder sees covariates.
+        modality
+            The counts are of this modality alone.
 
         Returns
         -------
         Latent points, cells × d.
         """
-        if counts.shape[1] != self.summary_stats.n_vars:
-            raise ValueError(f"The model has {self.summary_stats.n_vars:,} genes, and the counts {counts.shape[1]:,}.")
+        n_vars = self.summary_stats.n_vars
+        span = slice(0, n_vars) if modality is None else self._modality(modality)[1].span
+        if counts.shape[1] != span.stop - span.start:
+            raise ValueError(f"The model has {span.stop - span.start:,} genes, and the counts {counts.shape[1]:,}.")
+        if counts.shape[1] < n_vars:
+            own = sparse.csr_matrix(counts)
+            counts = sparse.csr_matrix((own.data, own.indices + span.start, own.indptr), (own.shape[0], n_vars))
         covariates, codes = self._context(counts.shape[0], covariates_of=covariates_of), []
         for rows, block in chunks(by_rows(counts)):
             x = torch.from_numpy(block.toarray()).to(self.module.library_size)
@@ -135,6 +164,7 @@ class Decoding:
         covariates_of: Any = None,
         posterior_spread: bool = False,
         log_fold_change: np.ndarray | None = None,
+        modality: str | None = None,
     ) -> np.ndarray:
         """Decode latent points into expression.
 
@@ -157,6 +187,8 @@ class Decoding:
             mean posterior variance. Means alone vary less than the cells that they stand for.
         log_fold_change
             Change each gene's mean by this, such as one of :attr:`time_residuals`. Totals stay as they are.
+        modality
+            Which of the :attr:`modalities` to decode, by default the first.
 
         Returns
         -------
@@ -173,24 +205,31 @@ class Decoding:
         covariates, rng = self._context(len(z), transform_batch, covariates_of), np.random.default_rng(seed)
         if posterior_spread:
             z = z + self.module.posterior_variance.sqrt().cpu().numpy() * rng.normal(size=z.shape)
-        sizes = np.asarray(self.reference_library_size if library_size is None else library_size, dtype=float).ravel()
+        number, one = self._modality(modality)
+        usual = self.module.library_size.view(-1)[number].item()
+        sizes = np.asarray(usual if library_size is None else library_size, dtype=float).ravel()
         if len(sizes) not in (1, len(z)) or not (np.isfinite(sizes) & (sizes > 0)).all():
             raise ValueError("`library_size` must be one positive number, or one for each cell.")
-        sizes, shape = np.broadcast_to(sizes, len(z)), (len(z), self.summary_stats.n_vars)
+        sizes, shape = np.broadcast_to(sizes, len(z)), (len(z), one.stop - one.start)
         fits_in_memory(shape, 8 if precise else 4, "Decode fewer cells at a time.")
         result = np.empty(shape, np.float64 if precise else np.float32)
         for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float64 if precise else torch.float32):
-            mean = module.proportions(chunk, context).cpu().numpy()
+            mean = module.proportions(chunk, context, number).cpu().numpy()
             if log_fold_change is not None:
                 mean *= np.exp(log_fold_change)
                 mean /= mean.sum(axis=1, keepdims=True)
             mean = mean * sizes[rows, None]
-            result[rows] = module.draw(chunk, context, mean, rng) if sample_counts else mean
+            result[rows] = module.draw(chunk, context, mean, rng, number) if sample_counts else mean
         return result
 
     @torch.no_grad()
     def decode_velocity(
-        self, z: np.ndarray, velocity: np.ndarray, gene_list: Any = None, covariates_of: Any = None
+        self,
+        z: np.ndarray,
+        velocity: np.ndarray,
+        gene_list: Any = None,
+        covariates_of: Any = None,
+        modality: str | None = None,
     ) -> np.ndarray:
         """Turn latent velocities into rates of change of genes.
 
@@ -200,7 +239,7 @@ class Decoding:
             Latent points and their velocities, each cells × d.
         gene_list
             By default all genes.
-        covariates_of
+        covariates_of, modality
             As in :meth:`decode`.
 
         Returns
@@ -208,11 +247,12 @@ class Decoding:
         Cells × genes: how fast each mean count changes, at the reference library size.
         """
         z, velocity = points(z, self.module.n_latent), points(velocity, self.module.n_latent, "velocity")
-        genes = positions(gene_list, pd.Index(self.get_var_names()), "genes")
+        number, one = self._modality(modality)
+        genes = positions(gene_list, one.features(self.get_var_names()), "genes")
         fits_in_memory((len(z), len(genes)), 4, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
         result = np.empty((len(z), len(genes)), np.float32)
         covariates = self._context(len(z), covariates_of=covariates_of)
         for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float32):
-            change = module.mean_velocity(chunk, context, torch.tensor(velocity[rows]).to(chunk))
+            change = module.mean_velocity(chunk, context, torch.tensor(velocity[rows]).to(chunk), number)
             result[rows] = change.cpu().numpy()[:, genes]
         return result

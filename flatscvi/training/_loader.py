@@ -15,7 +15,8 @@ from scvi.data import AnnDataManager
 from torch import Tensor
 
 from flatscvi._counts import by_rows, chunks, read_rows, row_sums
-from flatscvi.likelihoods import SparseBatch
+from flatscvi.experiment import read_modalities
+from flatscvi.likelihoods import Batch, SparseBatch
 
 BUFFER_VALUES = 2**24  # non-zero counts on the device at once: 128 MiB with their genes
 RUNS_PER_BUFFER = 512  # a buffer is this many runs of neighbouring cells, so that sorted files still mix well
@@ -34,9 +35,11 @@ def _every_entry(n_cells: int, n_genes: int, device: torch.device) -> tuple[Tens
     return places // n_genes, places % n_genes
 
 
-def _in_full(counts: Tensor, covariates: dict[str, Tensor]) -> SparseBatch:
-    places = _every_entry(*counts.shape, counts.device)
-    return SparseBatch(*places, counts.flatten(), counts.sum(dim=1, keepdim=True), covariates)
+def _in_full(parts: list[Tensor], covariates: dict[str, Tensor]) -> Batch:
+    return tuple(
+        SparseBatch(*_every_entry(*x.shape, x.device), x.flatten(), x.sum(dim=1, keepdim=True), covariates)
+        for x in parts
+    )
 
 
 def read_covariates(manager: AnnDataManager) -> dict[str, Tensor]:
@@ -55,10 +58,19 @@ class CellLoader:
         self.cells, self.batch_size = np.sort(cells), batch_size
         self._matrix = by_rows(manager.get_from_registry(REGISTRY_KEYS.X_KEY))
         self._covariates = read_covariates(manager)
+        modalities = read_modalities(manager.get_state_registry(REGISTRY_KEYS.X_KEY).get("modalities"))
+        self._spans = [one.span for one in modalities.values()] or [slice(0, self._matrix.shape[1])]
         probe = read_rows(self._matrix, self.cells[:: ceil(len(cells) / 64)])
         self._buffer_cells = max(batch_size, BUFFER_VALUES * probe.shape[0] // max(1, probe.nnz))
-        self._whole = read_rows(self._matrix, self.cells) if len(cells) <= self._buffer_cells else None
-        self._resident: Tensor | None = None
+        self._whole = self._read(self.cells) if len(cells) <= self._buffer_cells else None
+        self._resident: list[Tensor] | None = None
+
+    def _read(self, rows: np.ndarray) -> list[sparse.csr_matrix]:
+        block = read_rows(self._matrix, rows)
+        return [block] if len(self._spans) == 1 else [block[:, span] for span in self._spans]
+
+    def _dense(self, batch: Batch) -> list[Tensor]:
+        return [part.dense(part.counts, span.stop - span.start) for part, span in zip(batch, self._spans, strict=True)]
 
     def annotate(self, key: str, values: np.ndarray) -> None:
         """Serve another covariate, given for every cell of the data."""
@@ -78,9 +90,8 @@ class CellLoader:
 
     def batches(
         self, rng: np.random.Generator, device: torch.device, rank: int = 0, world_size: int = 1
-    ) -> Iterator[SparseBatch]:
+    ) -> Iterator[Batch]:
         """Yield this process's share of one shuffled pass. Every process must give the same ``rng``."""
-        n_genes = self._matrix.shape[1]
         if device.type == "cuda" and self._resident is None:
             self._keep_on(device)
         run = 1 if self._whole is not None else ceil(self._buffer_cells / RUNS_PER_BUFFER)
@@ -95,43 +106,52 @@ class CellLoader:
                 yield from self._gather(self._resident, chosen, bounds)
                 continue
             for batch in self._serve(chosen, bounds, device):
-                yield _in_full(batch.dense(batch.counts, n_genes), batch.covariates) if device.type == "cuda" else batch
+                yield _in_full(self._dense(batch), batch[0].covariates) if device.type == "cuda" else batch
 
     def _keep_on(self, device: torch.device) -> None:
         n_cells, n_genes = len(self.cells), self._matrix.shape[1]
         if 4 * n_cells * n_genes <= RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-            self._resident = torch.empty(n_cells, n_genes, dtype=torch.float32, device=device)
+            self._resident = [torch.empty(n_cells, span.stop - span.start, device=device) for span in self._spans]
             for chosen in np.array_split(np.arange(n_cells), ceil(n_cells / self._buffer_cells)):
                 batch = next(self._serve(chosen, np.array([0, len(chosen)]), device))
-                self._resident[chosen[0] : chosen[-1] + 1] = batch.dense(batch.counts, n_genes)
+                for kept, counts in zip(self._resident, self._dense(batch), strict=True):
+                    kept[chosen[0] : chosen[-1] + 1] = counts
 
-    def _gather(self, counts: Tensor, chosen: np.ndarray, bounds: np.ndarray) -> Iterator[SparseBatch]:
-        covariates = {key: values[self.cells[chosen]].to(counts.device) for key, values in self._covariates.items()}
-        rows = torch.from_numpy(chosen).to(counts.device)
+    def _gather(self, parts: list[Tensor], chosen: np.ndarray, bounds: np.ndarray) -> Iterator[Batch]:
+        device = parts[0].device
+        covariates = {key: values[self.cells[chosen]].to(device) for key, values in self._covariates.items()}
+        rows = torch.from_numpy(chosen).to(device)
         for start, stop in pairwise(bounds.tolist()):
-            yield _in_full(counts[rows[start:stop]], {key: values[start:stop] for key, values in covariates.items()})
+            own = {key: values[start:stop] for key, values in covariates.items()}
+            yield _in_full([counts[rows[start:stop]] for counts in parts], own)
 
-    def sample(self, device: Any, n_cells: int = 20_000) -> SparseBatch:
+    def sample(self, device: Any, n_cells: int = 20_000) -> Batch:
         """Return all the cells as one batch, or an evenly spread sample of them."""
         n_cells, run = min(n_cells, self._buffer_cells), 16  # short runs are much cheaper to read from disk than rows
         chosen = np.arange(len(self.cells))
         chosen = chosen[chosen // run % ceil(len(chosen) / n_cells) == 0]
         return next(self._serve(chosen, np.array([0, len(chosen)]), device))
 
-    def _serve(self, chosen: np.ndarray, bounds: np.ndarray, device: Any) -> Iterator[SparseBatch]:
+    def _serve(self, chosen: np.ndarray, bounds: np.ndarray, device: Any) -> Iterator[Batch]:
         rows = self.cells[chosen]
-        block = read_rows(self._matrix, rows) if self._whole is None else self._whole[chosen]
-        genes, counts, sizes, library_size = (
-            torch.from_numpy(array).to(device)
-            for array in (block.indices, block.data, np.diff(block.indptr), row_sums(block).astype(np.float32))
-        )
+        blocks = self._read(rows) if self._whole is None else [block[chosen] for block in self._whole]
         covariates = {key: values[rows].to(device) for key, values in self._covariates.items()}
-        for start, stop in pairwise(bounds.tolist()):
-            first, last = int(block.indptr[start]), int(block.indptr[stop])
-            yield SparseBatch(
-                torch.repeat_interleave(sizes[start:stop].long(), output_size=last - first),
-                genes[first:last].long(),
-                counts[first:last],
-                library_size[start:stop, None],
-                {key: values[start:stop] for key, values in covariates.items()},
-            )
+        return zip(*(_cut(block, covariates, bounds, device) for block in blocks), strict=True)
+
+
+def _cut(
+    block: sparse.csr_matrix, covariates: dict[str, Tensor], bounds: np.ndarray, device: Any
+) -> Iterator[SparseBatch]:
+    genes, counts, sizes, library_size = (
+        torch.from_numpy(array).to(device)
+        for array in (block.indices, block.data, np.diff(block.indptr), row_sums(block).astype(np.float32))
+    )
+    for start, stop in pairwise(bounds.tolist()):
+        first, last = int(block.indptr[start]), int(block.indptr[stop])
+        yield SparseBatch(
+            torch.repeat_interleave(sizes[start:stop].long(), output_size=last - first),
+            genes[first:last].long(),
+            counts[first:last],
+            library_size[start:stop, None],
+            {key: values[start:stop] for key, values in covariates.items()},
+        )

@@ -22,11 +22,12 @@ import scvi
 import torch
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint
+from mudata import MuData
 from scvi.model.base import BaseModelClass
 
 from flatscvi import _keys
 from flatscvi._checks import as_list, some, whole
-from flatscvi._io import staged, write_h5ad
+from flatscvi._io import staged, write_data
 from flatscvi._scvi import ResumableTrainer, quietly
 from flatscvi.training._checkpoints import Checkpoints
 from flatscvi.training._cluster import Hardware, alone
@@ -197,12 +198,13 @@ class Model(BaseModelClass):
             return
         if Path(dir_path, f"{prefix or ''}model.pt").exists() and not overwrite:
             raise ValueError(f"{dir_path} already holds a model. Choose another folder, or pass `overwrite=True`.")
-        if save_anndata and Path(dir_path, f"{prefix or ''}adata.h5ad").exists() and not overwrite:
+        data_file = (prefix or "") + ("mdata.h5mu" if isinstance(self.adata, MuData) else "adata.h5ad")
+        if save_anndata and Path(dir_path, data_file).exists() and not overwrite:
             raise ValueError(f"{dir_path} already holds data. Choose another folder, or pass `overwrite=True`.")
         with staged(dir_path) as stage:
             super().save(str(stage), prefix, overwrite=True, save_anndata=False, **kwargs)
             if save_anndata:
-                write_h5ad(self._require_data(), stage / f"{prefix or ''}adata.h5ad")
+                write_data(self._require_data(), stage / data_file)
 
     @classmethod
     def load(
@@ -232,7 +234,7 @@ class Model(BaseModelClass):
         The model.
         """
         saved = check_format(dir_path, prefix, backup_url)
-        adata = cls._for_model(adata, saved) if isinstance(adata, AnnData) else adata
+        adata = cls._for_model(adata, saved) if isinstance(adata, AnnData | MuData) else adata
         Hardware.choose(accelerator, device)
         with warnings.catch_warnings(), alone():
             warnings.filterwarnings("ignore", "Save path contains no saved anndata")  # our models work without

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from scvi.train import TrainingPlan
 from torch import Tensor
 
-from flatscvi.likelihoods import SparseBatch
+from flatscvi.likelihoods import Batch
 from flatscvi.training._average import WeightAverage
 from flatscvi.training._loader import CellLoader
 from flatscvi.training._replay import Replay
@@ -286,6 +286,6 @@ class CellPlan(Plan):
         """Return the number of mini-batches in one process's share of the cells."""
         return self.cells.n_batches(world_size)
 
-    def batches(self, rng: np.random.Generator) -> Iterator[SparseBatch]:
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         """Yield this process's share of the cells."""
         return self.cells.batches(rng, self.device, self.global_rank, self.trainer.world_size)

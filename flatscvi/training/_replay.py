@@ -22,6 +22,10 @@ def _without_collection() -> Iterator[None]:
         resume()
 
 
+def _first(batch: Any) -> Tensor:
+    return _first(batch[0]) if isinstance(batch, tuple) else batch
+
+
 class _Bound(nn.Module):
     """A function with the module whose weights it uses, so that ``functional_call`` can stand others in for them."""
 
@@ -43,7 +47,7 @@ class Replay:
 
     def __call__(self, batch: tuple) -> dict[str, Tensor]:
         """Return ``function(batch)``. The length of the batch's first tensor must determine all its shapes."""
-        if (size := len(batch[0])) not in self._graphs:
+        if (size := len(_first(batch))) not in self._graphs:
             self._graphs[size] = self._record(batch)
         return self._graphs[size](self._weights, batch)
 
@@ -56,7 +60,7 @@ class Replay:
 
         # It also runs the function a few times. That must leave no trace, or a resumed run would differ.
         buffers = [buffer.clone() for buffer in self._bound.buffers()]
-        with torch.random.fork_rng([batch[0].device]), _without_collection():
+        with torch.random.fork_rng([_first(batch).device]), _without_collection():
             graph = torch.cuda.make_graphed_callables(function, arguments, 2, allow_unused_input=True)
         for buffer, saved in zip(self._bound.buffers(), buffers, strict=True):
             buffer.copy_(saved)

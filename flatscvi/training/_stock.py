@@ -55,18 +55,20 @@ class _StockModule(nn.Module):
         given = {name: covariates.get(getattr(REGISTRY_KEYS, key)) for name, key in names.items()}
         return self.vae.generative(z, size, size_factor=size, **given)["px"]
 
-    def proportions(self, z: Tensor, covariates: Covariates) -> Tensor:
+    def proportions(self, z: Tensor, covariates: Covariates, modality: int = 0) -> Tensor:
         """Return each gene's share of the mean counts, which allows for any zero inflation."""
         mean = self._distribution(z, covariates).mean
         return mean / mean.sum(dim=1, keepdim=True)
 
-    def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor) -> Tensor:
+    def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor, modality: int = 0) -> Tensor:
         """Return dμ/dt, at the reference library size."""
         return (
             self.library_size * torch.autograd.functional.jvp(lambda z: self.proportions(z, covariates), z, velocity)[1]
         )
 
-    def draw(self, z: Tensor, covariates: Covariates, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, z: Tensor, covariates: Covariates, mean: np.ndarray, rng: np.random.Generator, modality: int = 0
+    ) -> np.ndarray:
         """Draw counts around their means."""
         if self.vae.gene_likelihood == "poisson":
             return rng.poisson(mean)
@@ -103,7 +105,7 @@ class StockDecoder(Decoding):
         self.device, self.summary_stats, self.get_var_names = model.device, model.summary_stats, model.get_var_names
         self.get_anndata_manager, self._validate_anndata = model.get_anndata_manager, model._validate_anndata
         self.get_state_registry, self.get_setup_arg = model.get_state_registry, model.registry_["setup_args"].get
-        self.get_latent_representation = model.get_latent_representation
+        self.get_latent_representation, self.registry_ = model.get_latent_representation, model.registry_
 
     def _require_trained(self) -> None:
         pass

@@ -48,7 +48,7 @@ def start_from_pseudobulks(module: FlatVAE, stratum: np.ndarray, covariates: Cov
     design = np.column_stack([stratum, categories(covariates)[:, list(map(int, module.decoder.offsets))]])
     groups, group = np.unique(design[cells.cells], axis=0, return_inverse=True)
     counts = cells.sums(group.ravel())
-    for table, effect in zip(
-        tables, batch_effects(counts, counts.sum(axis=1), groups, [*map(len, tables)]), strict=True
-    ):
-        table.copy_(torch.from_numpy(effect))
+    for span in module.decoder.spans:
+        effects = batch_effects(counts[:, span], counts[:, span].sum(axis=1), groups, [*map(len, tables)])
+        for table, effect in zip(tables, effects, strict=True):
+            table[:, span] = torch.from_numpy(effect)

@@ -1,6 +1,7 @@
 """A smooth decoder that also gives its Jacobian."""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 class Decoder(nn.Module):
     """ρ(u): ELU layers and a linear output. Batch norm would make a cell's Jacobian depend on its mini-batch.
 
+    The output holds the modalities side by side, in their ``sizes``. A method gives all, or one ``modality``.
+
     scvi-tools' query mapping looks for ``FCLayers`` under the name ``px_decoder``.
     """
 
     def __init__(
         self,
         n_input: int,
-        n_genes: int,
+        sizes: list[int],
         n_cat_list: list[int],
         *,
         n_layers: int,
@@ -26,6 +29,8 @@ class Decoder(nn.Module):
         has_offsets: bool,
     ) -> None:
         super().__init__()
+        self.sizes, n_genes = sizes, sum(sizes)
+        self.spans = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         self.px_decoder = FCLayers(
             n_input,
             n_hidden,
@@ -48,13 +53,26 @@ class Decoder(nn.Module):
         self, dispersion: str, inputs: Tensor, log_library: Tensor, *categories: Tensor
     ) -> tuple[Tensor, None, Tensor, None]:
         """Return proportions and means, in the places where scvi-tools' ``VAE`` expects them."""
-        proportions = self.offset(self.output(self.px_decoder(inputs, *categories)), categories).softmax(dim=-1)
-        return proportions, None, log_library.exp() * proportions, None
+        logits = self.offset(self.output(self.px_decoder(inputs, *categories)), categories)
+        parts = [part.softmax(dim=-1) for part in self.split(logits)]
+        means = [
+            size * part for size, part in zip(torch.atleast_1d(log_library).exp().split(1, dim=-1), parts, strict=True)
+        ]
+        return torch.cat(parts, dim=-1), None, torch.cat(means, dim=-1), None
 
-    def offset(self, logits: Any, categories: tuple[Tensor, ...]) -> Tensor:
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Return each modality's part of the last axis."""
+        return (values,) if len(self.sizes) == 1 else values.split(self.sizes, dim=-1)  # a split's gradient is a copy
+
+    def _rows(self, values: Tensor, modality: int | None) -> Tensor:
+        return values if modality is None else values[self.spans[modality]]
+
+    def offset(self, logits: Any, categories: tuple[Tensor, ...], modality: int | None = None) -> Tensor:
         """Add the categories' fixed effects."""
         for place, table in self.offsets.items():
-            logits = logits + table(categories[int(place)][:, 0].long())
+            logits = (
+                logits + self._rows(table.get_parameter("weight").T, modality).T[categories[int(place)][:, 0].long()]
+            )
         return logits
 
     def one_hot(self, categories: tuple[Tensor, ...]) -> list[Tensor]:
@@ -88,13 +106,21 @@ class Decoder(nn.Module):
             hidden = nn.functional.elu(before)
             yield linear.weight, before, hidden
 
-    def logits(self, inputs: Tensor, categories: tuple[Tensor, ...], usual: Tensor | None = None) -> Tensor:
+    def logits(
+        self, inputs: Tensor, categories: tuple[Tensor, ...], usual: Tensor | None = None, modality: int | None = None
+    ) -> Tensor:
         """Return ρ, cells × genes."""
         *_, (_, _, hidden) = self._hidden(inputs, categories, usual)
-        return self.offset(self.output(hidden), categories)
+        weight, bias = (self._rows(values, modality) for values in (self.output.weight, self.output.bias))
+        return self.offset(nn.functional.linear(hidden, weight, bias), categories, modality)
 
     def push(
-        self, inputs: Tensor, categories: tuple[Tensor, ...], tangents: Tensor, usual: Tensor | None = None
+        self,
+        inputs: Tensor,
+        categories: tuple[Tensor, ...],
+        tangents: Tensor,
+        usual: Tensor | None = None,
+        modality: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return ρ, and its derivatives (cells × k × genes) along ``tangents`` (cells × k × d, or k × d).
 
@@ -103,6 +129,7 @@ class Decoder(nn.Module):
         layers = list(self._hidden(inputs, categories, usual))
         for weight, before, _ in layers:
             tangents = (tangents @ weight[:, : tangents.shape[-1]].T) * before.clamp(max=0).exp().unsqueeze(1)
-        together = torch.cat([layers[-1][2].unsqueeze(1), tangents], dim=1) @ self.output.weight.T  # in one pass
+        weight, bias = (self._rows(values, modality) for values in (self.output.weight, self.output.bias))
+        together = torch.cat([layers[-1][2].unsqueeze(1), tangents], dim=1) @ weight.T  # in one pass
         logits, derivatives = together.split([1, tangents.shape[1]], dim=1)
-        return self.offset(logits.squeeze(1) + self.output.bias, categories), derivatives
+        return self.offset(logits.squeeze(1) + bias, categories, modality), derivatives

@@ -1,9 +1,10 @@
 """The flat VAE on AnnData."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from typing import Any, Literal, Self
+from functools import wraps
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,13 @@ from scvi.model.base import ArchesMixin, BaseMinifiedModeModelClass, RNASeqMixin
 from torch import Tensor
 
 from flatscvi import geometry
-from flatscvi._checks import fits_in_memory, non_negative, one_of, points, positions, some, whole
+from flatscvi._checks import fits_in_memory, modalities_of, non_negative, one_of, points, positions, some, whole
 from flatscvi._counts import count_matrix, read_rows
 from flatscvi._io import in_memory
 from flatscvi._scvi import check_genes, minified_type
 from flatscvi.experiment import note_embedding
 from flatscvi.expression import strata
-from flatscvi.likelihoods import LIKELIHOODS
+from flatscvi.likelihoods import LIKELIHOODS, Batch
 from flatscvi.training import CellLoader, CountModel, StockDecoder, alone, check_format
 from flatscvi.vae._contrasts import categories, start_from_pseudobulks, usual_inputs
 from flatscvi.vae._module import BATCH, CATEGORICAL, FlatVAE
@@ -39,13 +40,28 @@ def default_weight(flatness: str, n_cells: int) -> float:
     return round(float(np.clip(10 * (5000 / n_cells) ** 0.5, 12, MAX_WEIGHT)), 1) if flatness == "relative" else 1.0
 
 
+def _one_modality_only(method: Callable) -> Any:
+    """Make one of scVI's methods, which assume one library size, refuse a model of several modalities."""
+
+    @wraps(method)
+    def checked(self: "FlatSCVI", *args: Any, **kwargs: Any) -> Any:
+        if len(self.modalities) > 1:
+            raise ValueError(
+                f"scVI's `{method.__name__}` is for one modality, such as RNA alone, and this model has "
+                f"{some(self.modalities)}. `decode(z, modality=...)` gives any one's means or counts."
+            )
+        return method(self, *args, **kwargs)
+
+    return checked
+
+
 class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeModelClass):
     """scVI with a latent space in which straight lines are shortest paths under the count likelihood.
 
     Parameters
     ----------
     adata
-        Data registered with :meth:`setup_anndata`.
+        Data registered with :meth:`setup_anndata` or :meth:`setup_mudata`.
     n_hidden, n_latent, n_layers
         Width of the hidden layers, dimension of the latent space, and hidden layers in each network.
     dropout_rate
@@ -53,7 +69,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
     dispersion
         One inverse dispersion per ``"gene"``, ``"gene-batch"`` or ``"gene-label"``.
     gene_likelihood
-        ``"nb"`` or ``"poisson"``.
+        ``"nb"`` or ``"poisson"``, for RNA. ATAC is Poisson, and protein negative binomial.
     flatness_weight
         λ; 0 gives the plain VAE. By default 12, rising to 20 for small data, or 1 for the absolute penalty.
     flatness
@@ -108,8 +124,10 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         one_of("flatness", flatness, ["relative", "absolute"])
         if flatness_weight is None:
             flatness_weight = default_weight(flatness, self.summary_stats.n_cells)
+        parts = list(self.modalities.values()) or [self._modality(None)[1]]
         self.module = FlatVAE(
-            self.summary_stats.n_vars,
+            [one.stop - one.start for one in parts],
+            [{"rna": gene_likelihood, "atac": "poisson", "protein": "nb"}[one.kind] for one in parts],
             n_batch=self.summary_stats.n_batch,
             n_labels=self.summary_stats.n_labels,
             n_continuous_cov=self.summary_stats.get("n_extra_continuous_covs", 0),
@@ -119,7 +137,6 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
             n_layers=whole("n_layers", n_layers),
             dropout_rate=dropout_rate,
             dispersion=dispersion,
-            gene_likelihood=gene_likelihood,
             flatness_weight=non_negative("flatness_weight", flatness_weight),
             flatness=flatness,
             knows_time=self._knows_time,
@@ -176,7 +193,8 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         if fixed := kwargs.keys() & architecture.keys() - {"gene_likelihood"}:
             raise ValueError(f"{some(sorted(fixed))} cannot be set: the architecture is that of the trained model.")
         cls.setup_anndata(adata, **keys, time_key=time_key, time_map=time_map, source_registry=scvi_model.registry_)
-        weight = {"flatness_weight": MAX_WEIGHT} if kwargs.get("flatness") != "absolute" else {}  # it starts out curved
+        is_relative = kwargs.get("flatness") != "absolute"
+        weight: dict[str, Any] = {"flatness_weight": MAX_WEIGHT} if is_relative else {}  # it starts out curved
         model = cls(adata, **architecture | weight | kwargs)
         model.to_device(stock.device)
         model._prepare(CellLoader(model.adata_manager, np.arange(adata.n_obs), model._default_batch_size))
@@ -193,11 +211,17 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         """Set the starting values of a new module, and return the strata within which batches are compared."""
         module, covariates = self.module, self._covariates(None, None)
         stratum = strata(self._times()[1], categories(covariates)) if self.is_corrected and self._learns_times else None
-        if module.library_size == 0:
+        if not module.library_size.any():
             if stratum is not None:
                 start_from_pseudobulks(module, stratum, covariates, cells)
-            module.initialise(cells.sample(self.device), self._covariates(None, cells.cells))
+            module.initialise(self._first_sample(cells), self._covariates(None, cells.cells))
         return stratum
+
+    def _first_sample(self, cells: CellLoader) -> Batch:
+        batch = cells.sample(self.device)
+        if rare := [name for name, part in zip(self.modalities, batch, strict=False) if not len(part.counts)]:
+            raise ValueError(f"Hardly any cell has counts of {some(rare)}. Leave it out of `modalities`.")
+        return batch
 
     def _make_plan(self, cells: CellLoader, plan_kwargs: dict) -> FlatTrainingPlan:
         stratum, plan = self._prepare(cells), FlatTrainingPlan(self.module, cells, **plan_kwargs)
@@ -265,9 +289,17 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
             return u[0] * scale, u[1] * scale**2
         if give_mean and indices is None and kwargs.get("dataloader") is None:
             keys = [self.get_setup_arg("batch_key"), *(self.get_setup_arg("categorical_covariate_keys") or [])]
-            note_embedding(self._validate_anndata(adata), u * scale, [key for key in keys if key], self._knows_time)
+            noted = self._mdata if adata is None else adata
+            noted = noted if modalities_of(noted) else self._validate_anndata(adata)
+            note_embedding(noted, u * scale, [key for key in keys if key], self._knows_time)
         return u * scale
 
+    get_feature_correlation_matrix = _one_modality_only(RNASeqMixin.get_feature_correlation_matrix)
+    get_importance_weights = _one_modality_only(RNASeqMixin.get_importance_weights)
+    get_latent_library_size = _one_modality_only(RNASeqMixin.get_latent_library_size)
+    posterior_predictive_sample = _one_modality_only(RNASeqMixin.posterior_predictive_sample)
+
+    @_one_modality_only
     def get_normalized_expression(
         self,
         adata: AnnData | None = None,
@@ -285,6 +317,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
             fits_in_memory(shape, 8, "Choose fewer cells with `indices`, or fewer genes with `gene_list`.")
         return super().get_normalized_expression(adata, indices, transform_batch, gene_list, *args, **kwargs)
 
+    @_one_modality_only
     def get_likelihood_parameters(
         self,
         adata: AnnData | None = None,
@@ -294,20 +327,27 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         **kwargs: Any,
     ) -> dict[str, np.ndarray]:
         """Return each cell's ``mean`` and, for the negative binomial, ``dispersions``, as scVI does."""
-        if self.module.likelihood_type.has_dispersion:
+        if self.module.likelihood_types[0].has_dispersion:
             return super().get_likelihood_parameters(adata, indices, n_samples, give_mean, **kwargs)
         # scvi-tools' method fails without dispersions.
         options = {"library_size": "latent", "n_samples": n_samples, "return_mean": give_mean, "return_numpy": True}
         return {"mean": self.get_normalized_expression(adata, indices, **options, **kwargs)}
 
+    @_one_modality_only
     def differential_expression(self, adata: AnnData | None = None, *args: Any, **kwargs: Any) -> pd.DataFrame:
         """Compare groups of cells, as :meth:`scvi.model.SCVI.differential_expression` does. It reads in backed data."""
         return super().differential_expression(in_memory(self._require_data(adata)), *args, **kwargs)
 
+    @_one_modality_only
     def minify_adata(self, *args: Any, **kwargs: Any) -> None:
         """Replace the data by its posteriors, as :meth:`scvi.model.SCVI.minify_adata` does. It reads in backed data."""
         self.adata = self._validate_anndata(in_memory(self._require_data()))
         super().minify_adata(*args, **kwargs)
+
+    @staticmethod
+    def prepare_query_mudata(*args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse to pad a MuData with zeros. :func:`flatscvi.tl.map_query` imputes what a query lacks."""
+        raise ValueError("A MuData is not padded. `tl.map_query` takes it as it is, whatever features it lacks.")
 
     @classmethod
     def load_query_data(cls, adata: AnnData, reference_model: Any, **kwargs: Any) -> Self:
@@ -316,7 +356,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         Parameters
         ----------
         adata
-            The query cells.
+            The query cells. A MuData may lack a modality, but none of the features of one that it has.
         reference_model
             A trained model, or its folder.
         **kwargs
@@ -327,8 +367,11 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         A model of the query, with the reference's weights frozen. Train it briefly.
         """
         if isinstance(reference_model, str | os.PathLike):
-            reference_model = str(reference_model)
-            check_format(reference_model)
+            saved = check_format(reference_model := str(reference_model))
+        else:
+            saved = vars(reference_model)
+        if modalities_of(adata):
+            adata = cls._for_model(adata, saved)
         with alone():
             model = super().load_query_data(adata, reference_model, **kwargs)
         model.history_ = None
@@ -344,6 +387,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         self, adata: AnnData | None, indices: Any, z: Any = None, transform_batch: Any = None
     ) -> tuple[int, Iterator[Tensor]]:
         if z is None:
+            adata = self._validate_anndata(adata)
             z, covariates = self.get_latent_representation(adata, indices), self._covariates(adata, indices)
             if transform_batch is not None:
                 covariates[BATCH] = self._context(len(z), transform_batch)[BATCH]
@@ -353,7 +397,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
             z = points(z, self.module.n_latent)
             covariates = self._context(len(z), transform_batch)
         chunks = self._in_chunks(z, covariates, torch.float64, self.module.n_latent)
-        return len(z), (module.metric(chunk, context).cpu() for _, module, chunk, context in chunks)
+        return len(z), (module.metrics(chunk, context).cpu() for _, module, chunk, context in chunks)
 
     @torch.no_grad()
     def get_pullback_metric(
@@ -377,7 +421,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         n_cells, metrics = self._metrics(adata, indices, z, transform_batch)
         d = self.module.n_latent
         fits_in_memory((n_cells, d, d), 16, "Choose cells with `indices`, or summarise them with `get_geometry`.")
-        return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *metrics]).numpy()
+        return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *(m.sum(dim=0) for m in metrics)]).numpy()
 
     @torch.no_grad()
     def get_geometry(self, adata: AnnData | None = None, indices: Any = None) -> pd.DataFrame:
@@ -399,9 +443,27 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         """
         adata = self._validate_anndata(adata)
         mean = self.module.mean_metric.cpu().double()
-        parts = [geometry.metric_statistics(m, mean, self.alpha) for m in self._metrics(adata, indices)[1]]
+        parts = [geometry.metric_statistics(m.sum(dim=0), mean, self.alpha) for m in self._metrics(adata, indices)[1]]
         columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])
+
+    @torch.no_grad()
+    def get_modality_shares(self, adata: AnnData | None = None, indices: Any = None) -> pd.DataFrame:
+        """Return how much each modality helps to tell a cell's state from the states around it.
+
+        Parameters
+        ----------
+        adata, indices
+            The cells. By default all of the model's data.
+
+        Returns
+        -------
+        Cells × modalities: each one's share of the trace of the metric, at its typical depth. Rows sum to 1.
+        """
+        adata = self._validate_anndata(adata)
+        traces = torch.cat([m.diagonal(dim1=-2, dim2=-1).sum(dim=-1).T for m in self._metrics(adata, indices)[1]])
+        cells = adata.obs_names[positions(indices, adata.obs_names)]
+        return pd.DataFrame((traces / traces.sum(dim=1, keepdim=True)).numpy(), cells, list(self.modalities) or ["rna"])
 
     def _geodesics(
         self, z_start: Any, z_end: Any, n_points: int, transform_batch: Any

@@ -1,17 +1,23 @@
 """The flat VAE on tensors."""
 
 import math
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 from scvi import REGISTRY_KEYS
 from scvi.module import VAE
+from scvi.module.base import auto_move_data
+from scvi.nn import Encoder
 from torch import Tensor, nn
+from torch.distributions import Normal
 
 from flatscvi.geometry import pullback_metric
-from flatscvi.likelihoods import LIKELIHOODS, Likelihood, SparseBatch
+from flatscvi.likelihoods import LIKELIHOODS, Batch, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
+from flatscvi.vae._product import SideBySide, product_of_experts
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
 CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
@@ -19,8 +25,16 @@ USUAL = "usual"  # among a mini-batch's covariates: the mean of the decoder's at
 
 THINNED_SHARE = 0.5  # of the cells, which the encoder sees at a lower depth in training
 LEAST_KEPT = 0.05  # of their molecules
+HIDDEN_SHARE = 0.1  # of the cells, in which it doesn't see a modality
 
 Covariates = dict[str, Tensor]
+
+
+def _like(encoder: Encoder, n_more: int) -> Encoder:
+    """Return a new encoder of the same build, with more inputs."""
+    first = (encoder := deepcopy(encoder)).encoder.fc_layers[0]
+    first[0] = nn.Linear(first[0].in_features + n_more, first[0].out_features)
+    return encoder
 
 
 class FlatVAE(VAE):
@@ -28,11 +42,14 @@ class FlatVAE(VAE):
 
     scvi-tools' marginal likelihood and importance weights assume the prior N(0, I), so ``inference`` and
     ``generative`` work in u. The methods that this class adds take z.
+
+    Each modality has its ``sizes`` of the features, a likelihood, a library size and an encoder. The decoder is shared.
     """
 
     def __init__(
         self,
-        n_input: int,
+        sizes: list[int],
+        likelihoods: list[str],
         n_continuous_cov: int,
         n_cats_per_cov: list[int],
         deeply_inject_covariates: bool,
@@ -42,20 +59,21 @@ class FlatVAE(VAE):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            n_input,
+            sizes[0],
+            gene_likelihood="nb" if "nb" in likelihoods else "poisson",
             n_continuous_cov=n_continuous_cov,
             n_cats_per_cov=n_cats_per_cov,
             deeply_inject_covariates=deeply_inject_covariates,
             **kwargs,
         )
         self.flatness_weight, self.flatness = flatness_weight, flatness
-        self.likelihood_type: Any = LIKELIHOODS[self.gene_likelihood]
+        self.likelihood_types: list[Any] = [LIKELIHOODS[name] for name in likelihoods]
         d, n_hidden, n_layers = kwargs["n_latent"], kwargs["n_hidden"], kwargs["n_layers"]
         del self.l_encoder  # library sizes are observed
         self.scales_counts = True  # whether the encoder sees them at the reference library size
         self.decoder = Decoder(
             d + n_continuous_cov,
-            n_input,
+            sizes,
             [self.n_batch, *n_cats_per_cov],
             n_layers=n_layers,
             n_hidden=n_hidden,
@@ -63,11 +81,14 @@ class FlatVAE(VAE):
             has_offsets=knows_time,
         )
         # Parameters that no loss reaches must not ask for gradients, or distributed training fails.
-        nn.init.ones_(self.px_r).requires_grad_(self.likelihood_type.has_dispersion)
+        self.px_r = nn.Parameter(torch.ones(sum(sizes), *self.px_r.shape[1:]), requires_grad="nb" in likelihoods)  # type: ignore[has-type]
+        # Not a list: scvi-tools' query mapping takes a bare number in a weight's name for its place in a layer.
+        further = {f"modality_{m}": _like(self.z_encoder, size - sizes[0]) for m, size in enumerate(sizes) if m}
+        self.further_encoders = nn.ModuleDict(further)
         self.log_alpha = nn.Parameter(torch.zeros(()), requires_grad=flatness_weight > 0)
         self.log_scale = nn.Parameter(torch.zeros(d), requires_grad=flatness_weight > 0 and flatness == "relative")
 
-        self.register_buffer("library_size", torch.zeros(()))  # the reference; 0 until the data has been seen
+        self.register_buffer("library_size", torch.zeros(len(sizes)).squeeze())  # the references; 0 until they are seen
         self.register_buffer("is_warm", torch.tensor(False))
         self.register_buffer("mean_metric", torch.eye(d))
         self.register_buffer("posterior_variance", torch.ones(d))  # in z, the mean over training cells
@@ -86,13 +107,15 @@ class FlatVAE(VAE):
         return not self.decoder.output.weight.requires_grad
 
     @torch.no_grad()
-    def initialise(self, batch: SparseBatch, covariates: Covariates) -> None:
+    def initialise(self, batch: Batch, covariates: Covariates) -> None:
         """Set the references and starting values, from a sample of the training cells and all their covariates."""
-        self.library_size.copy_(batch.library_size.quantile(0.5))
-        shares = batch.counts / batch.library_size[batch.cells, 0]
-        totals = torch.zeros_like(self.decoder.output.bias).index_add_(0, batch.genes, shares)
-        log_means = (totals + 0.1 / self.library_size).log()
-        self.decoder.output.bias.copy_(log_means - log_means.mean())
+        for part, size, bias in zip(
+            batch, self.library_size.view(-1), self.decoder.split(self.decoder.output.bias), strict=True
+        ):
+            size.copy_(part.library_size[part.library_size > 0].quantile(0.5))
+            shares = part.counts / part.library_size[part.cells, 0]
+            log_means = (torch.zeros_like(bias).index_add_(0, part.genes, shares) + 0.1 / size).log()
+            bias.copy_(log_means - log_means.mean())
         categories = torch.cat([covariates[key] for key in (BATCH, LABELS, CATEGORICAL) if key in covariates], dim=1)
         self.modal_categories.copy_(torch.stack([column.bincount().argmax() for column in categories.T]))
         if CONTINUOUS in covariates:
@@ -129,18 +152,16 @@ class FlatVAE(VAE):
         continuous, categories = self.with_covariates(self.px_r.new_empty(len(covariates[BATCH]), 0), covariates)
         return torch.cat([continuous, *self.decoder.one_hot(categories)], dim=1)
 
-    def _to_reference(self, counts: Tensor) -> Tensor:
-        """Return the factor by which the encoder scales each cell, so that a shallow one doesn't look different."""
-        totals = counts.sum(dim=1, keepdim=True)
-        return self.library_size / totals.clamp_min(1e-3) if self.scales_counts else torch.ones_like(totals)
-
+    @auto_move_data
     def _regular_inference(
-        self, x: Tensor, batch_index: Tensor, cont_covs: Tensor | None = None, **kwargs: Any
+        self, x: Tensor, batch_index: Tensor, cont_covs: Any = None, cat_covs: Any = None, n_samples: int = 1
     ) -> dict:
-        x = x.to(self.px_r.dtype)
-        factor = self._to_reference(x)
-        outputs = super()._regular_inference(x * factor, batch_index, self._standardised(cont_covs), **kwargs)
-        return outputs | {"library": x.sum(dim=1, keepdim=True).log().expand_as(outputs["library"])}
+        given = {BATCH: batch_index, CONTINUOUS: cont_covs, CATEGORICAL: cat_covs}
+        parts = self.decoder.split(x.to(self.px_r.dtype))
+        mean, variance = self._posterior(parts, {key: values for key, values in given.items() if values is not None})
+        qz, library = Normal(mean, variance.sqrt()), torch.stack([part.sum(dim=1) for part in parts], dim=1).log()
+        draws = () if n_samples == 1 else (n_samples,)
+        return {"z": qz.rsample(draws), "qz": qz, "ql": None, "library": library.expand(*draws, *library.shape)}
 
     def _cached_inference(self, qzm: Tensor, qzv: Tensor, **kwargs: Any) -> dict:
         return super()._cached_inference(qzm / self.scale, qzv / self.scale.square(), **kwargs)  # stored as z
@@ -157,62 +178,80 @@ class FlatVAE(VAE):
         """Run scVI's generative model. Its ``z`` is our u."""
         continuous = self._standardised(None if cont_covs is None else cont_covs.to(self.device))
         outputs = super().generative(z, library, batch_index, continuous, transform_batch=transform_batch, **kwargs)
-        return outputs | {"px": self.likelihood_type.for_scvi(outputs["px"])}
+        types, px = self.likelihood_types, outputs["px"]
+        return outputs | {"px": types[0].for_scvi(px) if len(types) == 1 else SideBySide(px, types, self.decoder.spans)}
 
-    def likelihood(self, covariates: Covariates) -> Likelihood:
+    def likelihood(self, covariates: Covariates, modality: int = 0) -> Likelihood:
         """Return the likelihood of cells with these covariates."""
-        if not self.likelihood_type.has_dispersion:
-            return self.likelihood_type()
+        if not (kind := self.likelihood_types[modality]).has_dispersion:
+            return kind()
+        log_theta = self.px_r[self.decoder.spans[modality]]
         if self.dispersion == "gene":
-            return self.likelihood_type(self.px_r)
-        category = covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]
-        return self.likelihood_type(self.px_r.T[category])
+            return kind(log_theta)
+        return kind(log_theta.T[covariates[BATCH if self.dispersion == "gene-batch" else LABELS][:, 0]])
 
-    def draw(self, z: Tensor, covariates: Covariates, mean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, z: Tensor, covariates: Covariates, mean: np.ndarray, rng: np.random.Generator, modality: int = 0
+    ) -> np.ndarray:
         """Draw counts around their means."""
-        return self.likelihood(covariates).sample(mean, rng)
+        return self.likelihood(covariates, modality).sample(mean, rng)
 
-    def proportions(self, z: Tensor, covariates: Covariates) -> Tensor:
-        """Return softmax ρ(z), cells × genes."""
-        return self.decoder.logits(*self.with_covariates(z / self.scale, covariates)).softmax(dim=-1)
+    def proportions(self, z: Tensor, covariates: Covariates, modality: int = 0) -> Tensor:
+        """Return softmax ρ(z), cells × a modality's features."""
+        return self.decoder.logits(*self.with_covariates(z / self.scale, covariates), modality=modality).softmax(dim=-1)
 
-    def push(self, z: Tensor, covariates: Covariates, tangents: Tensor) -> tuple[Tensor, Tensor]:
-        """Return ρ(z), and its derivatives along tangents in z."""
-        scale = self.scale
-        return self.decoder.push(*self.with_covariates(z / scale, covariates), tangents / scale)
-
-    def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor) -> Tensor:
-        """Return dμ/dt, cells × genes, of points that move at ``velocity``, at the reference library size."""
-        logits, derivatives = self.push(z, covariates, velocity[:, None])
+    def mean_velocity(self, z: Tensor, covariates: Covariates, velocity: Tensor, modality: int = 0) -> Tensor:
+        """Return dμ/dt, cells × features, of points that move at ``velocity``, at the reference library size."""
+        inputs, tangents = self.with_covariates(z / self.scale, covariates), velocity[:, None] / self.scale
+        logits, derivatives = self.decoder.push(*inputs, tangents, modality=modality)
         proportions, change = logits.softmax(dim=-1), derivatives[:, 0]
-        return self.library_size * proportions * (change - (proportions * change).sum(dim=-1, keepdim=True))
+        return (
+            self.library_size.view(-1)[modality]
+            * proportions
+            * (change - (proportions * change).sum(dim=-1, keepdim=True))
+        )
 
     def isometry(self, z: Tensor, covariates: Covariates) -> Tensor:
-        """Return points as φ(μ), cells × genes, where the metric's lengths are Euclidean."""
-        return self.likelihood(covariates).isometry(self.library_size * self.proportions(z, covariates))
+        """Return points as φ(μ), cells × features, where the metric's lengths are Euclidean."""
+        means = (size * self.proportions(z, covariates, m) for m, size in enumerate(self.library_size.view(-1)))
+        return torch.cat([self.likelihood(covariates, m).isometry(mean) for m, mean in enumerate(means)], dim=-1)
+
+    def metrics(self, z: Tensor, covariates: Covariates) -> Tensor:
+        """Return modalities × cells × d × d: each one's pullback metric (Eq. 16), at its reference library size."""
+        return self._metrics_at(z / self.scale, covariates, self.library_size.view(-1))
 
     def metric(self, z: Tensor, covariates: Covariates) -> Tensor:
-        """Return the pullback metric (Eq. 16), cells × d × d, at the reference library size."""
-        return self._metric_at(z / self.scale, covariates, self.library_size)
+        """Return their sum: Fisher information adds over independent likelihoods."""
+        return self.metrics(z, covariates).sum(dim=0)
 
-    def _metric_at(self, u: Tensor, covariates: Covariates, library_size: Tensor) -> Tensor:
+    def _metrics_at(self, u: Tensor, covariates: Covariates, library_sizes: Any) -> Tensor:
         with torch.autocast(u.device.type, enabled=False):
             axes = self.scale.reciprocal().diag()
-            logits, jacobian = self.decoder.push(*self.with_covariates(u, covariates), axes, covariates.get(USUAL))
-            return pullback_metric(logits, jacobian, library_size, self.likelihood(covariates).fisher_weights)
+            pushed = self.decoder.push(*self.with_covariates(u, covariates), axes, covariates.get(USUAL))
+            weights = [self.likelihood(covariates, m).fisher_weights for m in range(len(library_sizes))]
+            return torch.stack(list(map(pullback_metric, *map(self.decoder.split, pushed), library_sizes, weights)))
 
-    def _posterior(self, counts: Tensor, covariates: Covariates) -> tuple[Tensor, Tensor]:
-        logged = (counts * self._to_reference(counts)).log1p_()
-        inputs, categories = self.with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
-        encoder, dtype = self.z_encoder, logged.dtype
-        hidden = encoder.encoder(inputs, *categories)
-        return encoder.mean_encoder(hidden).to(dtype), encoder.var_encoder(hidden).to(dtype).exp() + encoder.var_eps
+    def _posterior(
+        self, parts: Sequence[Tensor], covariates: Covariates, hidden_share: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """Return the mean and variance of u, from whichever modalities each cell has."""
+        encoders: list[Any] = [self.z_encoder, *self.further_encoders.values()]
+        experts = []
+        for counts, encoder, size in zip(parts, encoders, self.library_size.view(-1), strict=True):
+            totals = counts.sum(dim=1, keepdim=True)
+            # Cells are scaled to the reference, so that a shallow one doesn't look different.
+            logged = (counts * (size / totals.clamp_min(1e-3) if self.scales_counts else 1.0)).log1p_()
+            inputs, categories = self.with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
+            hidden, dtype = encoder.encoder(inputs, *categories), logged.dtype
+            variance = encoder.var_encoder(hidden).to(dtype).exp() + encoder.var_eps
+            experts.append((encoder.mean_encoder(hidden).to(dtype), variance, totals > 0))
+        return product_of_experts(experts, hidden_share)
 
     def encode(self, counts: Tensor, covariates: Covariates) -> Tensor:
         """Return posterior means in z."""
-        return self._posterior(counts, covariates)[0] * self.scale
+        return self._posterior(self.decoder.split(counts), covariates)[0] * self.scale
 
-    def _resequenced(self, batch: SparseBatch) -> Tensor:
+    def _resequenced(self, batch: SparseBatch, modality: int) -> Tensor:
         """Return the counts, with some cells thinned as if they had been sequenced less deeply in another's batch.
 
         The encoder sees these and must still explain all the counts, so it learns that neither is part of a state.
@@ -221,30 +260,37 @@ class FlatVAE(VAE):
         log_kept = math.log(LEAST_KEPT) * (1 - draw / THINNED_SHARE).clamp_min(0)
         if not self.decoder.offsets:
             return torch.binomial(batch.counts, log_kept.exp()[batch.cells])
-        own = self.decoder.offset(0.0, self.with_covariates(batch.library_size, batch.covariates)[1])
+        own = self.decoder.offset(0.0, self.with_covariates(batch.library_size, batch.covariates)[1], modality)
         log_kept = (log_kept[:, None] + own.roll(1, 0) - own).clamp_max(0) * (draw < THINNED_SHARE)[:, None]
         return torch.binomial(batch.counts, log_kept[batch.cells, batch.genes].exp())
 
-    def sparse_elbo(self, batch: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def sparse_elbo(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean reconstruction loss, the mean KL divergence and a posterior sample of u.
 
         These are the terms of ``loss``, computed from the non-zero counts.
         """
-        seen = self._resequenced(batch) if self.training else batch.counts
-        mean, variance = self._posterior(batch.dense(seen, self.px_r.shape[0]), batch.covariates)
+        covariates = batch[0].covariates
+        seen = [
+            part.dense(self._resequenced(part, m) if self.training else part.counts, self.decoder.sizes[m])
+            for m, part in enumerate(batch)
+        ]
+        mean, variance = self._posterior(seen, covariates, HIDDEN_SHARE * self.training)
         u = mean + variance.sqrt() * torch.randn_like(mean)
-        logits = self.decoder.logits(*self.with_covariates(u, batch.covariates), batch.covariates.get(USUAL))
+        logits = self.decoder.logits(*self.with_covariates(u, covariates), covariates.get(USUAL))
         with torch.autocast(u.device.type, enabled=False):
-            reconstruction = self.likelihood(batch.covariates).negative_log_prob(logits.to(u.dtype), batch)
+            parts = enumerate(zip(self.decoder.split(logits.to(u.dtype)), batch, strict=True))
+            reconstruction: Any = sum(self.likelihood(covariates, m).negative_log_prob(*own) for m, own in parts)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
 
-    def flatness_penalty(self, u: Tensor, batch: SparseBatch, n_points: int) -> Tensor:
+    def flatness_penalty(self, u: Tensor, batch: Batch, n_points: int) -> Tensor:
         """Return the penalty, before λ, at ``n_points`` places among the cells of a shuffled mini-batch."""
         n = min(n_points, len(u))
-        covariates = {key: values[:n] for key, values in batch.covariates.items()}
+        covariates = {key: values[:n] for key, values in batch[0].covariates.items()}
         alpha, identity = self.log_alpha.exp(), torch.eye(self.n_latent, device=u.device)
         if self.flatness == "absolute":
-            return (self._metric_at(u[:n], covariates, batch.library_size[:n]) - alpha * identity).square().sum() / n
+            metric = self._metrics_at(u[:n], covariates, [part.library_size[:n] for part in batch]).sum(dim=0)
+            return (metric - alpha * identity).square().sum() / n
         # Paths run between cells, so that is where the space must be flat.
         between = torch.lerp(u[:n], u.flip(0)[:n], torch.rand(n, 1, dtype=u.dtype, device=u.device))
-        return (self._metric_at(between, covariates, self.library_size) / alpha - identity).square().sum() / n
+        metric = self._metrics_at(between, covariates, self.library_size.view(-1)).sum(dim=0)
+        return (metric / alpha - identity).square().sum() / n

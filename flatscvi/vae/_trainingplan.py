@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from flatscvi._checks import whole
-from flatscvi.likelihoods import SparseBatch
+from flatscvi.likelihoods import Batch
 from flatscvi.training import CellLoader, CellPlan
 from flatscvi.vae._module import USUAL, FlatVAE
 
@@ -78,12 +78,13 @@ class FlatTrainingPlan(CellPlan):
         done = 1.0 if self.is_warm else self.global_step / self.n_steps_kl_warmup
         return self.min_kl_weight + done * (self.max_kl_weight - self.min_kl_weight)
 
-    def terms(self, batch: SparseBatch) -> dict[str, Tensor]:
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
         """Return −ELBO, its two parts, and the penalty before λ."""
         module = self.module
         module.px_r.data.clamp_(-MAX_LOG_THETA, MAX_LOG_THETA)
-        if STRATUM in batch.covariates:
-            batch = batch._replace(covariates=batch.covariates | {USUAL: self.usual[batch.covariates[STRATUM]]})
+        if STRATUM in (covariates := batch[0].covariates):
+            covariates = covariates | {USUAL: self.usual[covariates[STRATUM]]}
+            batch = tuple(part._replace(covariates=covariates) for part in batch)
         reconstruction, kl, u = module.sparse_elbo(batch)
         terms = {"elbo": (reconstruction + kl).detach(), "reconstruction_loss": reconstruction, "kl_local": kl}
         if module.flatness_weight > 0:

@@ -23,7 +23,7 @@ def fit_flow(adata, time_key="time", model=None, seed=0, max_epochs=None, **keys
 
 def fit_vae(adata, model=None, seed=0, max_epochs=None, **keys) -> FlatSCVI:
     scvi.settings.seed = seed
-    FlatSCVI.setup_anndata(adata, **keys)
+    (FlatSCVI.setup_anndata if isinstance(adata, ad.AnnData) else FlatSCVI.setup_mudata)(adata, **keys)
     vae = FlatSCVI(adata, **model or {})
     vae.train(max_epochs, enable_progress_bar=False)
     adata.obsm["X_flatscvi"] = vae.get_latent_representation()

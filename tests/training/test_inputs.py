@@ -37,7 +37,7 @@ def test_a_streamed_epoch_serves_each_cell_once_across_processes(small, monkeypa
     loader = CellLoader(FlatSCVI(small).adata_manager, np.arange(1, 240), 16)
     shares = [list(loader.batches(np.random.default_rng(0), torch.device("cpu"), rank, 2)) for rank in (0, 1)]
     assert len(shares[0]) == len(shares[1]) == loader.n_batches(2)
-    served = np.vstack([batch.dense(batch.counts, 40) for share in shares for batch in share])
+    served = np.vstack([batch.dense(batch.counts, 40) for share in shares for (batch,) in share])
     assert sorted(served.tolist()) == sorted(small.X[1:].toarray().tolist())
 
 

@@ -126,7 +126,7 @@ def test_a_step_reads_no_value_on_the_host_so_one_recording_serves_every_batch(s
     model.train(2, "cpu", batch_size=24, callbacks=[watch], **QUIET)
     (plan, first), (_, second) = steps[:2]
     if new is new_vae:  # in the form that a GPU gets
-        first, second = (_in_full(batch.dense(batch.counts, 40), batch.covariates) for batch in (first, second))
+        first, second = (_in_full([part.dense(part.counts, 40)], part.covariates) for (part,) in (first, second))
     bound = _Bound(model.module.train(), plan.terms)
     weights = {name: weight.detach().requires_grad_() for name, weight in bound.named_parameters()}
 

@@ -65,7 +65,7 @@ def test_the_sparse_loss_has_the_value_and_gradient_of_scvis(small, model, keys)
     torch.manual_seed(0)
     ours = sum(module.sparse_elbo(batch)[:2])
     torch.manual_seed(0)
-    theirs = module(batch.covariates | {"X": batch.dense(batch.counts, 40)})[2].loss
+    theirs = module(batch[0].covariates | {"X": batch[0].dense(batch[0].counts, 40)})[2].loss
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     for a, b in zip(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters), strict=True):
         assert (a - b).norm() <= 2e-3 * b.norm() + 1e-5
