@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import anndata as ad
@@ -103,11 +104,12 @@ def measured(*command, timeout: float = np.inf) -> tuple[float, float, str | Non
     with ThreadPoolExecutor(1) as reader:
         output = reader.submit(process.stdout.read)
         while process.poll() is None:
-            peak = max(peak, watched.memory_info().rss)
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(p.memory_info().rss for p in [watched, *watched.children(recursive=True)]))
             if time.perf_counter() - start > timeout:
                 process.kill()
                 return timeout, peak / 1e9, None
-            time.sleep(0.05)
+            time.sleep(0.2)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return time.perf_counter() - start, peak / 1e9, output.result()

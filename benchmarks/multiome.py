@@ -22,7 +22,7 @@ from flatscvi.evaluation._scorer import N_CELLS, Prediction
 from flatscvi.experiment import read_modalities
 from flatscvi.likelihoods import NegativeBinomial
 
-TOTALVI_EPOCHS = 100  # of its default 400
+TOTALVI_EPOCHS = 60  # of its default 400
 TIMED_CELLS = 5000  # on which an epoch of MULTIVI is timed
 
 
@@ -99,7 +99,7 @@ def left_out() -> None:
         options = {"condition_key": "arm" if name == "bcell" else None, "progress": False}
         test = partial(tl.holdout, joint(name)[0], "time", times, cache_dir=CACHE / "multiome", **options)
         with patch.object(Trainer, "predict", peer_prediction):
-            theirs = test({peer: {}})
+            theirs = test({peer: {}}, n_jobs=1)
         if "--peers" not in sys.argv:
             ours = test(["flat", "previous", "mixture"]).query("method != 'noise_floor'")
             print(name, tl.summarize_holdout(pd.concat([ours, theirs])), sep="\n", flush=True)

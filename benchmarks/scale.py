@@ -1,7 +1,6 @@
-"""Time and peak memory on large data: `paper`, `100000` and `1000000`. Arguments, if any, are the sizes to run."""
+"""Time and peak memory of the command on data of the size of the paper's largest."""
 
 import sys
-import time
 
 import anndata as ad
 import numpy as np
@@ -25,31 +24,7 @@ def on_disk(n_cells: int, n_genes: int, n_times: int):
     return path
 
 
-def backed_job(path: str) -> None:
-    from fitting import fit_flow, fit_vae
-
-    from flatscvi import tl
-
-    adata, clock = ad.read_h5ad(path, backed="r"), [time.perf_counter()]
-    fit_vae(adata)
-    clock.append(time.perf_counter())
-    flow = fit_flow(adata, "day")
-    for step in (lambda: None, flow.get_velocity, lambda: tl.fate_probabilities(flow, "cell_type")):
-        step()
-        clock.append(time.perf_counter())
-    print("VAE, flow, velocities, fates:", *np.diff(clock).round(), "s")
-
-
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--job"]:
-        sys.exit(backed_job(sys.argv[2]))
-    for size in sys.argv[1:] or ["paper", "100000", "1000000"]:
-        if size == "paper":
-            options = ["--time-key", "day", "--out", CACHE / "run", "--overwrite"]
-            command = ["-m", "flatscvi", "run", on_disk(166_000, 1500, 39), *options]
-        else:
-            command = [__file__, "--job", on_disk(int(size), 2000, 7)]
-        seconds, memory, output = measured(sys.executable, *command)
-        print(
-            f"{size}: {seconds:.0f} s, {memory:.2f} GB.", "" if size == "paper" else output.splitlines()[-1], flush=True
-        )
+    options = ["--time-key", "day", "--out", CACHE / "run", "--overwrite"]
+    seconds, memory, _ = measured(sys.executable, "-m", "flatscvi", "run", on_disk(166_000, 1500, 39), *options)
+    print(f"{seconds:.0f} s, {memory:.2f} GB")

@@ -5,17 +5,18 @@ import sys
 import time
 from itertools import islice
 
+import anndata as ad
 import numpy as np
 import scvi
 import torch
-from common import load, quiet, split
+from common import load, quiet, split, standard_folds
 from embryoid_body import load as load_embryoid_body
-from fitting import as_cells, fit_flow
+from fitting import as_cells, fit_flow, fit_vae
 from lightning.pytorch import Callback
 from peers import torchcfm_training, use_autodiff_penalty
 from truths import many_times
 
-from flatscvi import FlatSCVI, datasets, metrics
+from flatscvi import FlatSCVI, datasets, metrics, tl
 
 CHECK_EVERY = 25  # torchcfm's steps between two looks at its W1
 
@@ -48,7 +49,7 @@ def new_model(kind: str, adata, batch_key: str | None = None, **settings):
     return model
 
 
-def epoch(kind: str, n_hidden: int) -> dict:
+def epoch(kind: str, n_hidden: int, options: dict | None = None) -> dict:
     model, timer = new_model(kind, load("lung")[:16_000].copy(), n_hidden=n_hidden), EpochTimer()
     model.train(
         max_epochs=2 if kind == "autodiff" else 6,
@@ -56,15 +57,68 @@ def epoch(kind: str, n_hidden: int) -> dict:
         batch_size=128,
         enable_progress_bar=False,
         callbacks=[timer],
+        **options or {},
     )
     return {"seconds": timer.seconds}
 
 
-def train(kind: str, data: str, batch_key: str | None = None) -> dict:
+def train(kind: str, data: str, batch_key: str | None = None, options: dict | None = None) -> dict:
     adata, test = split(datasets.simulate(6250, 2000) if data == "simulation" else load(data))
     model, start = new_model(kind, adata, batch_key), now()
-    model.train(enable_progress_bar=False)
+    model.train(enable_progress_bar=False, **options or {})
     return {"seconds": now() - start, "elbo": float(model.get_elbo(test))}
+
+
+def holdout() -> dict:
+    (adata, times), start = standard_folds("lung"), now()
+    results = tl.holdout(adata, "time", times, progress=False)
+    return {"seconds": now() - start, "energy": tl.summarize_holdout(results).table.loc[("all", "flat"), "mean"]}
+
+
+def questions() -> dict:
+    """Time three calls on the large case of `functions.py`."""
+    import cellrank  # noqa: F401 (imports are not timed)
+
+    adata, found = datasets.simulate(200_000, 500, np.arange(39), arms={"control": 0, "treated": 0.5}), {}
+    vae, flow = fit_vae(adata, max_epochs=1), fit_flow(adata, "day", condition_key="condition")
+    for name, call in {
+        "get_geometry": vae.get_geometry,
+        "gene_velocity": lambda: tl.gene_velocity(flow, vae),
+        "cellrank_kernel": lambda: tl.cellrank_kernel(flow, condition="control"),
+    }.items():
+        start = now()
+        call()
+        found[name] = now() - start
+    return found
+
+
+def backed(path: str) -> dict:
+    adata, start = ad.read_h5ad(path, backed="r"), now()
+    fit_vae(adata)
+    trained, flow = now(), fit_flow(adata, "day")
+    flow.get_velocity()
+    tl.fate_probabilities(flow, "cell_type")
+    return {"seconds": now() - start, "of which the VAE": trained - start}
+
+
+def whole(path: str) -> dict:
+    """Go from lung's counts to fates and drivers, and leave the cells at ``path`` for the peers' later steps."""
+    adata, start = load("lung"), now()
+    vae, flow = fit_vae(adata, time_key="time"), fit_flow(adata)
+    tl.fate_probabilities(flow, "cell_type")
+    tl.driver_genes(flow, vae, "cell_type")
+    seconds = now() - start
+    ad.AnnData(adata.X, adata.obs, adata.var, obsm=dict(adata.obsm)).write_h5ad(path)
+    return {"seconds": seconds}
+
+
+def stock_until(seconds: float) -> dict:
+    """Train scVI with its defaults for at most this long."""
+    scvi.model.SCVI.setup_anndata(adata := load("lung"))
+    model, start = scvi.model.SCVI(adata), now()
+    model.train(enable_progress_bar=False, max_time={"seconds": seconds})
+    done, wanted = model.trainer.current_epoch, model.trainer.max_epochs
+    return {"seconds": now() - start, "scVI's epochs": done, "of": wanted, "stopped": done < wanted}
 
 
 def flow_task(n_times: int):

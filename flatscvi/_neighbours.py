@@ -1,7 +1,10 @@
 """Exact nearest neighbours."""
 
 import numpy as np
+from scipy.spatial import KDTree
 from sklearn.neighbors import NearestNeighbors
+
+TREE_POINTS, TREE_DIMENSIONS = 20_000, 12  # over and up to which a tree beats comparing all pairs
 
 
 def nearest(known: np.ndarray, k: int, queries: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -9,6 +12,14 @@ def nearest(known: np.ndarray, k: int, queries: np.ndarray | None = None) -> tup
 
     Without ``queries`` they are each known point's nearest others. Where there are fewer than ``k``, all are returned.
     """
+    k = min(k, len(known) - (queries is None))
+    if queries is None and len(known) > TREE_POINTS and known.shape[1] <= TREE_DIMENSIONS:
+        tree = KDTree(known, leafsize=32)
+        found = tree.query(known[tree.indices], k + 1, workers=-1)  # in the tree's order, which stays in the cache
+        distances, places = (part[np.argsort(tree.indices)] for part in found)
+        is_other = places != np.arange(len(known))[:, None]
+        is_other[is_other.all(axis=1), -1] = False  # among points that coincide, it may not have found itself
+        return distances[is_other].reshape(-1, k), places[is_other].reshape(-1, k)
     centre = known.mean(axis=0)  # distances come from inner products, which lose digits far from the origin
-    search = NearestNeighbors(n_neighbors=min(k, len(known) - (queries is None)), algorithm="brute")
+    search = NearestNeighbors(n_neighbors=k, algorithm="brute")
     return search.fit(known - centre).kneighbors(None if queries is None else queries - centre)

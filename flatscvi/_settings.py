@@ -10,6 +10,7 @@ class Settings:
     score_noise: float = 0.1  # a population has no score until it is blurred
     min_steps: int = 12  # of a stochastic path over a whole interval
     tolerance: float = 1e-5  # of the ODE solver
+    velocity_tolerance: float = 1e-3  # the same, for a velocity, whose errors don't add up along a path
     thin_cells: int = 100  # under which a population's shape is mostly sampling noise
     min_pool: int = 2000  # cells among which a population is drawn by growth
     widest_pace: float = 0.25  # the variance of a cell's fraction of an interval, over s(1 − s)

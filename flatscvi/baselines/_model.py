@@ -29,7 +29,7 @@ class GeodesicAE(CountModel):
         Passed by :meth:`load`.
     """
 
-    _default_batch_size = 256
+    _default_batch_size = staticmethod(lambda n_cells: 256)
 
     def __init__(
         self, adata: AnnData | None = None, n_hidden: int = 256, n_latent: int = 10, registry: dict | None = None

@@ -97,7 +97,8 @@ def flow_keys(args: Namespace) -> dict[str, Any]:
 def settings(args: Namespace) -> dict[str, dict]:
     """Return both models' arguments, as a method of :func:`flatscvi.tl.holdout` holds them."""
     plan = None if args.lr is None else {"lr": args.lr}
-    training = {"max_epochs": args.max_epochs, "batch_size": args.batch_size, "precision": args.precision}
+    training = {"max_epochs": args.max_epochs, "batch_size": args.batch_size}
+    training |= {"precision": args.precision} if args.precision else {}
     return {
         "vae": {"n_latent": args.n_latent, "n_hidden": args.n_hidden, "flatness_weight": args.flatness_weight},
         "vae_train": training | {"plan_kwargs": plan},

@@ -23,6 +23,7 @@ def scores(adata: ad.AnnData, args: Namespace, **kwargs: Any) -> pd.DataFrame:
         n_top_genes=args.n_top_genes,
         n_top_peaks=args.n_top_peaks,
         modalities=dict(args.modalities or []),
+        n_jobs=args.n_jobs,
         cache_dir=args.out / "folds",
         train_kwargs={"accelerator": args.accelerator, "devices": args.devices},
         **_flags.flow_keys(args) | kwargs,

@@ -58,7 +58,7 @@ class Fold:
     """The counts and annotations with which one time is predicted."""
 
     def __init__(self, study: Study, time: float) -> None:
-        self.study, self.time, self.strict = study, time, study.strict
+        self.study, self.time, self.strict = replace(study, matrix=None), time, study.strict  # it must pickle
         cells = study.experiment.cells
         seen = np.flatnonzero((cells.time != time) | (not self.strict))
         counts, columns = cut_to_variable(study.matrix, study.quotas, seen, seed=0)

@@ -14,10 +14,10 @@ from tqdm.auto import tqdm
 from flatscvi import _keys
 from flatscvi._checks import modalities_of, obs_column, one_of, some, whole
 from flatscvi._counts import check_counts, count_matrix
-from flatscvi._scvi import quietly
 from flatscvi.evaluation._folds import MIN_CELLS, Study, targets
+from flatscvi.evaluation._jobs import run_jobs
 from flatscvi.evaluation._methods import read_methods
-from flatscvi.evaluation._runner import NOISE_FLOOR, Run, Runner, with_cache
+from flatscvi.evaluation._runner import NOISE_FLOOR, Job
 from flatscvi.experiment import Experiment, Keys, named_batches, read_modalities, recognise, side_by_side
 from flatscvi.pp._select import quotas
 
@@ -58,6 +58,7 @@ def holdout(
     cache_dir: str | os.PathLike | None = None,
     shard: tuple[int, int] | None = None,
     train_kwargs: dict | None = None,
+    n_jobs: int | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Hide each time point in turn, predict it from the others, and score the prediction.
@@ -99,6 +100,8 @@ def holdout(
         without ``shard`` gathers the table.
     train_kwargs
         Passed to every model's ``train``, such as ``accelerator``.
+    n_jobs
+        Processes that share the work. By default one for each of PyTorch's threads, or one if there is a GPU.
     progress
         Show a progress bar.
 
@@ -160,19 +163,20 @@ def holdout(
         train_kwargs={"enable_progress_bar": False} | (train_kwargs or {}),
     )
     jobs = _jobs(left_out, seeds, settings, shard)
-    run: Run = Runner(study).run
-    if cache_dir is not None:
-        run = with_cache(run, cache_dir, study)
-    rows: list[list] = []
+    finished: dict[int, list] = {}
+
+    def table() -> pd.DataFrame:
+        return pd.DataFrame([row for number in sorted(finished) for row in finished[number]], columns=COLUMNS)
+
     try:
-        for time, seed, name in (bar := tqdm(jobs, disable=not progress, unit="job")):
-            bar.set_description(f"Time {time:g}, seed {seed}, {name}")
-            with quietly():
-                rows += run(time, seed, name, settings[name])
+        bar = tqdm(
+            run_jobs(study, jobs, cache_dir, n_jobs), "Leaving out times", len(jobs), disable=not progress, unit="job"
+        )
+        finished.update(bar)
     except KeyboardInterrupt as interruption:
-        interruption.results = pd.DataFrame(rows, columns=COLUMNS)  # type: ignore[attr-defined]
+        interruption.results = table()  # type: ignore[attr-defined]
         raise
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return table()
 
 
 def _left_out(
@@ -194,11 +198,11 @@ def _left_out(
     return usable
 
 
-def _jobs(times: list[float], seeds: Sequence[int], settings: dict, shard: tuple[int, int] | None) -> list[tuple]:
-    jobs = list(product(times, seeds, settings))
+def _jobs(times: list[float], seeds: Sequence[int], settings: dict, shard: tuple[int, int] | None) -> list[Job]:
+    jobs = [Job(time, seed, name, settings[name]) for time, seed, name in product(times, seeds, settings)]
     if shard is None:
         return jobs
     if not 0 <= shard[0] < shard[1]:
         raise ValueError(f"`shard` is (i, n) with 0 ≤ i < n, not {shard}.")
-    jobs.sort(key=lambda job: settings[job[2]] is None)  # deal out the costly jobs evenly
+    jobs.sort(key=lambda job: job.settings is None)  # deal out the costly jobs evenly
     return sorted(jobs[shard[0] :: shard[1]], key=lambda job: job[:2])

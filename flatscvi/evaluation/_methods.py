@@ -49,6 +49,11 @@ def read_methods(methods: Sequence[str | Mapping[str, Mapping]] | Mapping[str, M
     return found
 
 
+def representation_key(seed: int, settings: dict) -> str:
+    """Return what two methods have in common if they can share a representation."""
+    return repr([seed] + [settings.get(name) for name in ("model", "vae", "vae_train")])
+
+
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     before, scvi.settings.seed = scvi.settings.seed, seed
@@ -69,7 +74,7 @@ class Trainer:
 
     def representation(self, settings: dict) -> tuple[Decoder, np.ndarray]:
         """Return the trained model, and its embedding of all the fold's cells."""
-        key = repr([self.seed] + [settings.get(name) for name in ("model", "vae", "vae_train")])
+        key = representation_key(self.seed, settings)
         if key not in self._representations:
             fold, is_flat = self.fold, settings.get("model", "flat") == "flat"
             cls, adata = FlatSCVI if is_flat else GeodesicAE, fold.as_anndata(fold.seen)

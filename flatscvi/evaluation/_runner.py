@@ -1,67 +1,39 @@
-"""Running the held-out test's jobs, and keeping those that have finished."""
+"""Scoring one method on one fold."""
 
-import json
-import os
 from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import joblib
 import numpy as np
-import pandas as pd
 
-from flatscvi._counts import digest
-from flatscvi._io import staged
 from flatscvi.evaluation._baselines import BASELINES
-from flatscvi.evaluation._folds import Fold, Study
+from flatscvi.evaluation._folds import Fold
 from flatscvi.evaluation._methods import Trainer
 from flatscvi.evaluation._scorer import Scorer
 
 NOISE_FLOOR = "noise_floor"
 
-Run = Callable[[float, int, str, dict | None], list[list]]  # (time, seed, method, its settings) → rows of the table
 
+class Job(NamedTuple):
+    """A method, with its settings if it needs a model, on one fold."""
 
-def with_cache(run: Run, folder: str | os.PathLike, study: Study) -> Run:
-    """Keep each job's rows in ``folder``. They are reused for the same study and release of flatscvi, on any device."""
-    training = {key: value for key, value in study.train_kwargs.items() if key not in ("accelerator", "devices")}
-    options = [
-        study.strict,
-        study.extrapolate,
-        study.modalities,
-        study.quotas,
-        study.vae_keys,
-        study.flow_keys,
-        training,
-    ]
-    common = joblib.hash(
-        (digest(study.matrix), pd.util.hash_pandas_object(study.obs).to_numpy(), options, version("flatscvi"))
-    )
-
-    def cached(*job: Any) -> list[list]:
-        path = Path(folder, f"{joblib.hash([common, *job])}.json")
-        if not path.exists():
-            rows = run(*job)
-            with staged(folder) as stage:
-                (stage / path.name).write_text(json.dumps(rows))
-        return json.loads(path.read_text())
-
-    return cached
+    time: float
+    seed: int
+    name: str
+    settings: dict | None
 
 
 class Runner:
     """Runs jobs, keeping the fold, scorers and representations while consecutive jobs share them."""
 
-    def __init__(self, study: Study) -> None:
-        self._study = study
+    def __init__(self, fold_at: Callable[[float], Fold]) -> None:
+        self._fold_at = fold_at
         self._current: tuple = (None, None)
         self._trained: dict = {}
 
     def run(self, time: float, seed: int, name: str, settings: dict | None) -> list[list]:
         """Return the rows of one method's scores."""
         if time != self._current[0]:
-            self._fold = Fold(self._study, time)
+            self._fold = self._fold_at(time)
         fold = self._fold
         if (time, seed) != self._current:
             self._trainer = Trainer(fold, seed, trained={} if fold.strict else self._trained)

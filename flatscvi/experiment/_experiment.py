@@ -11,6 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from flatscvi._checks import obs_column, one_of, some
+from flatscvi._progress import if_slow
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import time_was_kept, unconfounded
 from flatscvi.experiment._cells import Cells, Keys
@@ -219,7 +220,7 @@ class Experiment:
         table = pd.DataFrame({"time": np.broadcast_to(times, len(z)), "arm": arms})
         rows_by_key = table.groupby(["time", "arm"]).indices
         results = []
-        for (t, arm), rows in rows_by_key.items():
+        for (t, arm), rows in if_slow(rows_by_key.items(), "Time points"):
             courses = chosen or self.courses_of(names[arm] if arm >= 0 else None, t)
             results.append(np.mean([function(z[rows], course, t) for course in courses], axis=0))
         return np.concatenate(results)[np.argsort(np.concatenate(list(rows_by_key.values())))]

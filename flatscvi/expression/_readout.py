@@ -11,6 +11,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from flatscvi._checks import find_column, obs_column
 from flatscvi._counts import membership, row_sums
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Counts, Decoder, TimeAxis
 from flatscvi.expression._offsets import batch_effects, strata
 from flatscvi.expression._residuals import by_time, log_residual
@@ -67,7 +68,10 @@ class Readout:
         design = _Design(
             features, depths, batch, len(vae.batches) + 1, strata(time, batch[:, None]), by_time(time, rng), z
         )
-        parts = [design.fit(observed[:, at : at + CHUNK_GENES].tocsr()) for at in range(0, len(places), CHUNK_GENES)]
+        parts = [
+            design.fit(observed[:, at : at + CHUNK_GENES].tocsr())
+            for at in if_slow(range(0, len(places), CHUNK_GENES), "Reading out genes")
+        ]
         weights, theta, offsets, residuals = (np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))
         by_label = {label: residuals[list(design.times).index(t)] for label, t in labels.items() if t in design.times}
         genes = np.array(counts.genes, dtype=object)

@@ -1,6 +1,6 @@
 """Moving and growing cells with a trained flow, in the user's latent space and unit of time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
 
@@ -114,7 +114,8 @@ class NetworkDynamics:
     def velocity(self, z: np.ndarray, course: Course, time: float) -> np.ndarray:
         """Return the displacement over the window around ``time``, per unit of time."""
         low, high = course.velocity_window(time, self.settings.thin_cells)
-        return (self.move(z, course, time, high) - self.move(z, course, time, low)) / (high - low)
+        move = replace(self, settings=replace(self.settings, tolerance=self.settings.velocity_tolerance)).move
+        return (move(z, course, time, high) - move(z, course, time, low)) / (high - low)
 
     @torch.no_grad()
     def log_growth(self, z: np.ndarray, segment: Segment) -> np.ndarray:

@@ -37,6 +37,7 @@ class Lineage:
         self._coupling, self._states = coupling, coupling.landmarks
         self._links: dict[int, Link] = {}
         self._members: dict[int, sparse.csr_array] = {}
+        self._shared: dict[int, sparse.csr_array] = {}
 
     def link(self, k: int) -> Link:
         """Return the link from time point ``k`` to the next."""
@@ -62,7 +63,9 @@ class Lineage:
 
     def _cells_of(self, k: int) -> sparse.csr_array:
         """Return states × cells: how each landmark is shared among the cells that it stands for."""
-        return sparse.csr_array(normalize(self.members(k).T, "l1"))
+        if k not in self._shared:
+            self._shared[k] = sparse.csr_array(normalize(self.members(k).T, "l1"))
+        return self._shared[k]
 
     def outcomes(self, fate: np.ndarray, n_fates: int, end: int) -> dict[int, np.ndarray]:
         """Return, for each time point up to ``end``, its states × (fates, lost): their descendants, by fate.

@@ -126,7 +126,7 @@ class Panel(Observed):
             return self._with_sets(own)
         rates = self._readout.rates(vae.decode_velocity(z, velocity) / (vae.decode(z) + np.float32(1e-20)))
         means = self.size * self._readout.shares(vae, z, vae.batch_codes(len(z), covariates_of=like))
-        return self._with_sets(np.hstack([own, means * rates]))
+        return self._with_sets(np.hstack([own, means * rates], dtype=np.float32))
 
     def batch_factor(self, cells: np.ndarray, transform_batch: Any) -> np.ndarray | float:
         """Return what takes these cells' mean counts to the batch in which predictions are given."""

@@ -10,6 +10,7 @@ import pandas as pd
 
 from flatscvi._checks import as_level, whole
 from flatscvi._neighbours import nearest
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Course, Dynamics
 from flatscvi.prediction._intervals import MIN_TIME_POINTS, half_width
 from flatscvi.prediction._panel import Observed, Panel
@@ -104,7 +105,7 @@ class Trend:
         knots, until = self.knots, np.minimum(times, self._members.course.times[-1])
         nearness = np.array([np.interp(until, knots, row, left=0, right=0) for row in np.eye(len(knots))])
         means = np.zeros((len(times), self._at_knots.shape[1]))
-        for k, place in zip(*np.nonzero(nearness), strict=True):
+        for k, place in if_slow(np.argwhere(nearness), "Following cells"):
             own = self._at_knots[k] if times[place] == knots[k] else self._pushed(k, times[place])
             means[place] += nearness[k, place] * own
         means *= nearness.T @ (pooled(knots, self._at_knots) / np.maximum(self._at_knots, 1e-30))

@@ -9,6 +9,7 @@ import numpy as np
 from anndata import AnnData
 
 from flatscvi._checks import some
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Join
 from flatscvi.query._genes import Source
 from flatscvi.query._misfit import NEIGHBOURS, misfit
@@ -66,7 +67,7 @@ class Reader:
     def read(self, samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Return all the samples' latent points, which are NaN without counts, and which cells fit badly."""
         z, excess = np.full((self._n_cells, self._join.model.n_latent), np.nan), np.full(self._n_cells, np.inf)
-        for cells in samples:
+        for cells in if_slow(samples, "Encoding samples"):
             for rows, points, scores in self._read(cells):
                 z[rows], excess[rows] = points, self._excess(scores)
         if np.isnan(z).all():

@@ -1,7 +1,6 @@
 """Handing a flow to CellRank."""
 
 from itertools import pairwise
-from math import ceil
 from typing import Any, Literal
 
 import numpy as np
@@ -25,8 +24,6 @@ FIRST_STAY = 0.955  # of staying in the first time point: under the 0.96 at whic
 FINAL_WANDER = 0.02  # of a final cell's moving to a neighbour
 FINAL_MIX = 0.047  # of its moving anywhere in its island: just over that of leaving the first time point
 STRAY = 0.02
-
-SCALE_CELLS = 5000  # from which the softmax's scale is estimated
 
 
 def cellrank_kernel(
@@ -84,8 +81,8 @@ def cellrank_kernel(
         _add_neighbours(adata, key, n_neighbors)
         adata.obsm[_keys.VELOCITY] = flow.experiment.evaluate_cells(flow.dynamics.velocity, rows, condition=condition)
         kernel = VelocityKernel(adata, attr="obsm", xkey=key, vkey=_keys.VELOCITY)
-        scale = _softmax_scale(adata.obsp["connectivities"], adata.obsm[key], adata.obsm[_keys.VELOCITY])
-        return kernel.compute_transition_matrix(similarity="cosine", softmax_scale=scale, show_progress_bar=False)
+        kernel.transition_matrix = _along(adata.obsp["connectivities"], adata.obsm[key], adata.obsm[_keys.VELOCITY])
+        return kernel
     lineage, rng = flow.get_lineage(condition, diffusion=diffusion, seed=seed), np.random.default_rng(seed)
     order = np.argsort(np.concatenate(lineage.course.populations))
     steps = sparse.csr_matrix(lineage.steps(n_neighbors, rng)[order][:, order])
@@ -150,10 +147,15 @@ def _add_neighbours(adata: AnnData, key: str, n_neighbors: int) -> None:
     adata.uns["neighbors"] = {"connectivities_key": "connectivities", "distances_key": "distances", "params": params}
 
 
-def _softmax_scale(graph: sparse.csr_matrix, z: np.ndarray, velocity: np.ndarray) -> float:
-    """Return CellRank's default, 1 / median |cosine|, for which it would compute the whole matrix a second time."""
-    rows = np.arange(0, len(z), ceil(len(z) / SCALE_CELLS))
-    edges = graph[rows].tocoo()
-    cells = rows[edges.row]
-    cosines = np.abs((normalize(z[edges.col] - z[cells]) * normalize(velocity[cells])).sum(axis=1))
-    return float(1 / np.median(cosines[cosines > 0]))
+def _along(graph: sparse.csr_matrix, z: np.ndarray, velocity: np.ndarray) -> sparse.csr_matrix:
+    """Return CellRank's deterministic walk by cosine similarity, at its default scale, without its loop over cells."""
+    cells, heading = np.repeat(np.arange(len(z)), np.diff(graph.indptr)), normalize(velocity)
+    along, squares = np.zeros((2, graph.nnz))
+    for axis, direction in zip(z.T.copy(), heading.T.copy(), strict=True):
+        step = axis[graph.indices] - axis[cells]
+        along += step * direction[cells]
+        squares += step * step
+    cosines = along / np.sqrt(np.maximum(squares, 1e-300))
+    scale = 1 / np.median(np.abs(cosines[cosines != 0])) if cosines.any() else 0.0
+    weights = np.exp(np.maximum(scale * (cosines - 1), -700))
+    return normalize(sparse.csr_matrix((weights, graph.indices, graph.indptr), graph.shape, copy=True), "l1")

@@ -12,6 +12,7 @@ from scipy import sparse, stats
 from flatscvi import _keys
 from flatscvi._checks import as_list, fits_in_memory
 from flatscvi._counts import normalised
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Counts, Decoder, all_counts
 from flatscvi.expression import read_features
 from flatscvi.lineage import Flow
@@ -164,7 +165,7 @@ def _test(
     design = pd.DataFrame(codes | {"time": cells.time[rows], "group": flow.experiment.group_codes[rows], "row": rows})
     apart: dict[Any, np.ndarray] = {}  # each replicate's departure from the others
     total, parted, threshold = None, {}, PARTED / design["time"].nunique()
-    for time, now in design.groupby("time"):
+    for time, now in if_slow(design.groupby("time"), "Testing genes"):
         arms = []
         for _, arm in now.groupby("condition"):
             samples = {name: sums(own) for name, own in arm.groupby("sample")}

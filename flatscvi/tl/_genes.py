@@ -54,5 +54,5 @@ def gene_velocity(
     change, like = np.empty(shape, np.float32), panel.join.covariates_of(rows)
     for part in (slice(start, start + CHUNK_CELLS) for start in range(0, len(rows), CHUNK_CELLS)):
         found = panel.velocity(cells.z[rows[part]], velocity[part], None if like is None else like[part])
-        change[part] = found[:, panel.asked]
+        found.take(panel.asked, axis=1, out=change[part], mode="clip")  # other modes copy
     return pd.DataFrame(change, cells.index[rows], panel.names, copy=False)

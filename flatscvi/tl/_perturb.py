@@ -10,6 +10,7 @@ from scipy import sparse
 
 from flatscvi._checks import as_list, some, whole
 from flatscvi._counts import normalised, row_sums
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Course, Decoder
 from flatscvi.expression import Features, read_features
 from flatscvi.lineage import Flow, shares
@@ -191,7 +192,9 @@ def screen(
 
     tables = {}
     for change, (names, members) in asked.items():
-        for name, genes in zip(names, np.split(members.indices, members.indptr[1:-1]), strict=True):
+        for name, genes in zip(
+            if_slow(names, "Screening"), np.split(members.indices, members.indptr[1:-1]), strict=True
+        ):
             sets = [genes, *_controls(genes, level, whole("n_controls", n_controls, 2), rng)]
             shifts, sizes = map(np.array, zip(*(effect(own, change) for own in sets), strict=True))
             shift, controls = shifts[0], shifts[1:] * (sizes[0] / np.maximum(sizes[1:, None], 1e-9))

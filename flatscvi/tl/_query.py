@@ -11,6 +11,7 @@ from scipy import stats
 
 from flatscvi import _keys
 from flatscvi._checks import as_level, obs_column, points
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Decoder, read_labels, read_latent
 from flatscvi.lineage import Flow, shares
 from flatscvi.query import Clock, Reader
@@ -101,7 +102,7 @@ def map_query(
         range(len(z))
     )
     times = np.full((len(z), 3), np.nan)
-    for rows in samples:
+    for rows in if_slow(samples, "Placing samples"):
         if len(own := np.intersect1d(rows, placed)):
             times[rows] = clock.sample_time(z[own if novel[own].mean() > 0.5 else own[~novel[own]]], level)
     table["novel"], table[SAMPLE_COLUMNS] = novel, times

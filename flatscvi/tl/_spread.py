@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from flatscvi._checks import whole
+from flatscvi._progress import if_slow
 from flatscvi.tl._outcomes import without_unused
 
 
@@ -38,7 +39,7 @@ def with_spread(
     seeds = np.random.default_rng(seed).integers(2**31, size=whole("n_resamples", n_resamples, 2))
     low = high = estimate = answer(seed, False)
     squares = 0 * estimate
-    for other in (answer(int(number), True) for number in seeds):
+    for other in (answer(int(number), True) for number in if_slow(seeds, "Resampling")):
         low, high, squares = np.minimum(low, other), np.maximum(high, other), squares + (other - estimate) ** 2
     n_columns = without_unused(high).shape[1]
     return Spread(*(table.iloc[:, :n_columns] for table in (estimate, np.sqrt(squares / len(seeds)), low, high)))

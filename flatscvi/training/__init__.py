@@ -6,9 +6,11 @@ from flatscvi.training._formats import FORMAT_VERSION, check_format
 from flatscvi.training._loader import CellLoader
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan, Plan, fixed_seed
+from flatscvi.training._schedule import BATCH_SIZES
 from flatscvi.training._stock import StockDecoder, as_decoder
 
 __all__ = [
+    "BATCH_SIZES",
     "FORMAT_VERSION",
     "CellLoader",
     "CellPlan",

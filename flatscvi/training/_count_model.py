@@ -22,7 +22,7 @@ from flatscvi.training._decoding import Decoding
 from flatscvi.training._loader import CellLoader, read_covariates
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan
-from flatscvi.training._schedule import MIN_CELLS, default_epochs, given_split, random_split
+from flatscvi.training._schedule import MIN_CELLS, default_batch_size, default_epochs, given_split, random_split
 
 COUNTS = REGISTRY_KEYS.X_KEY
 
@@ -35,7 +35,7 @@ def _columns(arguments: Mapping[str, Any]) -> list[str]:
 class CountModel(Model, Decoding):
     """A model of a count matrix, with batches and covariates. It is a :class:`~flatscvi.experiment.Decoder`."""
 
-    _default_batch_size = 128
+    _default_batch_size = staticmethod(default_batch_size)
     _schedule_share = 1.0  # of the default schedule, which a head start shortens
 
     def __init__(self, adata: AnnData | None = None, registry: dict | None = None) -> None:
@@ -301,7 +301,7 @@ class CountModel(Model, Decoding):
             Shares of the cells. By default a tenth, and at most 4,096 cells, validate. ``train_size=1.0`` turns
             validation and early stopping off.
         batch_size
-            Cells in a step, on each device. By default 128 for ``FlatSCVI``.
+            Cells in a step, on each device. By default 128 for small data, rising to 256 at 4,400 cells.
         early_stopping
             After the warm-up, stop when the validation loss has not improved for a quarter of the schedule
             (``early_stopping_patience`` epochs), and keep the best weights.
@@ -312,10 +312,10 @@ class CountModel(Model, Decoding):
         datasplitter_kwargs
             Only ``external_indexing``: your own training, validation and test cells. The loader is not scvi-tools'.
         **trainer_kwargs
-            Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar`` or ``precision``.
+            Arguments of :class:`scvi.train.Trainer`, such as ``enable_progress_bar`` or ``precision``. Without a
+            ``precision``, a CPU that has bfloat16 rounds the inputs of large matrix products to it.
         """
         adata, hardware = self._validate_anndata(), Hardware.choose(accelerator, devices)
-        batch_size = self._default_batch_size if batch_size is None else whole("batch_size", batch_size, 2)
         if minified_type(adata) == "latent_posterior_parameters":
             raise ValueError(
                 "The data is minified, so it has no counts to train on. Load the model with the full data."
@@ -330,6 +330,7 @@ class CountModel(Model, Decoding):
         train, validation, test = (
             random_split(adata.n_obs, train_size, validation_size) if given is None else given_split(given, adata)
         )
+        batch_size = self._default_batch_size(len(train)) if batch_size is None else whole("batch_size", batch_size, 2)
         if self._learns_times:
             self._times()  # a missing column must not show only after training
         self.train_indices_, self.validation_indices_, self.test_indices_ = train, validation, test

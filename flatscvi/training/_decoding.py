@@ -14,11 +14,12 @@ from torch import Tensor
 
 from flatscvi._checks import as_list, fits_in_memory, one_of, points, positions
 from flatscvi._counts import by_rows, chunks
+from flatscvi._progress import if_slow
 from flatscvi.experiment import Modality, read_modalities
 from flatscvi.training._loader import read_covariates
 
 BATCH = REGISTRY_KEYS.BATCH_KEY
-CHUNK_VALUES = 2**21  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
+CHUNK_VALUES = 2**19  # in the largest tensor of a chunk: small enough to stay in the CPU's cache
 
 Covariates = dict[str, Tensor]
 
@@ -44,9 +45,10 @@ class Decoding:
     def _covariates(self, adata: AnnData | None, indices: Any) -> dict[str, Tensor]:
         """Return cells' batches, labels and covariates, on the model's device."""
         adata = self._validate_anndata(adata)
-        rows = torch.as_tensor(positions(indices, adata.obs_names))
-        covariates = read_covariates(self.get_anndata_manager(adata, required=True))
-        return {key: values[rows].to(self.device) for key, values in covariates.items()}
+        covariates = read_covariates(
+            self.get_anndata_manager(adata, required=True), positions(indices, adata.obs_names)
+        )
+        return {key: values.to(self.device) for key, values in covariates.items()}
 
     @property
     def n_latent(self) -> int:
@@ -148,7 +150,7 @@ class Decoding:
     ) -> Iterator[tuple[slice, Any, Tensor, Covariates]]:
         module = self.module if self.module.library_size.dtype == dtype else deepcopy(self.module).to(dtype)
         step = max(1, CHUNK_VALUES // (values_per_gene * self.summary_stats.n_vars))
-        for start in range(0, len(z), step):
+        for start in if_slow(range(0, len(z), step), "Decoding"):
             rows = slice(start, start + step)
             chunk = torch.tensor(z[rows], dtype=dtype, device=self.device)
             yield rows, module, chunk, {key: values[rows] for key, values in covariates.items()}
@@ -254,5 +256,5 @@ class Decoding:
         covariates = self._context(len(z), covariates_of=covariates_of)
         for rows, module, chunk, context in self._in_chunks(z, covariates, torch.float32):
             change = module.mean_velocity(chunk, context, torch.tensor(velocity[rows]).to(chunk), number)
-            result[rows] = change.cpu().numpy()[:, genes]
+            change.cpu().numpy().take(genes, axis=1, out=result[rows], mode="clip")  # other modes copy
         return result

@@ -68,7 +68,7 @@ def _add_clone_settings(model: Any) -> None:
     if hasattr(model, "settings_"):  # format 4's first, for barcodes that `tl.score_fates` is given later
         model.settings_ |= {"clone_cells": 8, "kin_cells": 60_000, "particles": 24, "neighbourhoods": (4, 16, 64, 256)}
         model.settings_ |= {"tuning_clones": 1000, "least_evidence": 6.0, "least_clones": 2.0, "least_explained": 0.6}
-        model.settings_ |= {"trace": 0.02}
+        model.settings_ |= {"trace": 0.02, "velocity_tolerance": model.settings_["tolerance"]}
 
 
 _MIGRATIONS = {1: _add_settings, 2: _keep_counts_and_pace, 3: _add_clone_settings}

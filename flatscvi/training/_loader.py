@@ -42,10 +42,10 @@ def _in_full(parts: list[Tensor], covariates: dict[str, Tensor]) -> Batch:
     )
 
 
-def read_covariates(manager: AnnDataManager) -> dict[str, Tensor]:
-    """Return every cell's batch, label and covariates."""
+def read_covariates(manager: AnnDataManager, cells: Any = slice(None)) -> dict[str, Tensor]:
+    """Return each cell's batch, label and covariates."""
     return {
-        key: torch.tensor(np.array(manager.get_from_registry(key), dtype=np.float64), dtype=dtype)
+        key: torch.tensor(np.asarray(manager.get_from_registry(key))[cells].astype(float), dtype=dtype)
         for key, dtype in _COVARIATES.items()
         if key in manager.data_registry
     }

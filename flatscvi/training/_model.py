@@ -67,6 +67,17 @@ def _keeping_ctrl_c() -> Iterator[None]:
             signal.signal(signal.SIGINT, handler)
 
 
+@contextmanager
+def _rounded_products() -> Iterator[None]:
+    """Let a CPU that has bfloat16 use it in matrix products, which halves their time. Sums stay in float32."""
+    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, backend.fp32_precision = backend.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before
+
+
 class Model(BaseModelClass):
     """An scvi-tools model whose training survives faults, and whose files are atomic, versioned and portable."""
 
@@ -138,7 +149,8 @@ class Model(BaseModelClass):
             trainer = ResumableTrainer(**options)
             trainer._model = self  # scvi-tools' callbacks look for it
             try:
-                trainer.fit(plan, ckpt_path=resume_from)
+                with _rounded_products() if plan.rounds_products and not options.get("precision") else nullcontext():
+                    trainer.fit(plan, ckpt_path=resume_from)
             except SystemExit:  # how Lightning ends on SIGTERM (with status 0) and on Ctrl-C
                 raise (SystemExit(128 + signal.SIGTERM) if trainer.received_sigterm else KeyboardInterrupt()) from None
             finally:

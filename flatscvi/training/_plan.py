@@ -50,6 +50,7 @@ class Plan(TrainingPlan):
 
     betas = (0.9, 0.999)
     max_gradient_norm = math.inf
+    rounds_products = False  # whether it learns as well from matrix products of numbers rounded to bfloat16
     replayable = True  # whether `terms` can be recorded as a CUDA graph
 
     def __init__(

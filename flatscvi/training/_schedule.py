@@ -10,14 +10,20 @@ from flatscvi.training._plan import fixed_seed
 
 MAX_VALIDATION_CELLS = 4096
 MIN_CELLS = 10
+BATCH_SIZES = (128, 256)  # the defaults for small data and for large
+
+
+def default_batch_size(n_cells: int) -> int:
+    """Return a batch that grows with the data: about half of a step's cost is the same for any number of cells."""
+    return int(np.clip(n_cells // 17, *BATCH_SIZES))
 
 
 def default_epochs(n_cells: int, batch_size: int, share: float) -> int:
-    """Return the default length of training: 2,400 steps at 5,000 cells, and 20,000 at a million.
+    """Return the default length of training: 1,200 steps of 256 cells at 5,000 cells, and 10,000 at a million.
 
-    Small sets get no fewer: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
+    Small sets see as many cells: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
     """
-    steps = share * 2400 * max(n_cells / 5000, 0.85) ** 0.4
+    steps = share * 307_200 * max(n_cells / 5000, 0.85) ** 0.4 / np.clip(batch_size, *BATCH_SIZES)
     return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
 
 

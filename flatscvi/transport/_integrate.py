@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 Field = Callable[[Tensor, Tensor], Tensor]  # (s, x) → dx/ds
 
 CHUNK_CELLS = 2048
-MAX_EVALUATIONS = 5000
+MAX_STEPS = 800
 _ADVICE = "Check that the points are in the latent space that the flow was trained on, or train the flow again."
 
 
@@ -22,29 +21,30 @@ def integrate(field: Field, x: Tensor, start: float, end: float, tolerance: floa
 
 
 def _integrate_chunk(field: Field, x: Tensor, start: float, end: float, tolerance: float) -> Tensor:
-    from torchdyn.numerics import Tsitouras45, odeint
+    """Take Tsitouras' steps, sized by the worst cell, from one over the whole way, which is often enough.
 
-    class WorstCell(Tsitouras45):
-        """Reports every cell's error as the largest. torchdyn averages them, so still cells would hide a moving one."""
+    torchdyn's own loop starts with tiny steps, lets still cells hide a moving one's error, and never ends on NaN.
+    """
+    from torchdyn.numerics import Tsitouras45
 
-        def step(self, *args: Any, **kwargs: Any) -> tuple:
-            slope, state, error, stages = super().step(*args, **kwargs)
-            return slope, state, error.abs().amax(dim=0).expand_as(error), stages
-
-    evaluations = 0
-
-    # torchdyn is reliable only on the grid [0, 1], and its adaptive solvers loop for ever on NaN.
-    def guarded(t: Tensor, state: Tensor) -> Tensor:
-        nonlocal evaluations
-        evaluations += 1
-        if evaluations > MAX_EVALUATIONS or not t.isfinite():
-            raise RuntimeError(f"The ODE diverged or is too stiff: it did not end in {evaluations} steps. {_ADVICE}")
+    def scaled(t: Tensor, state: Tensor) -> Tensor:
         return (end - start) * field(start + (end - start) * t, state)
 
-    _, path = odeint(guarded, x, torch.tensor([0.0, 1.0]).to(x), WorstCell(x.dtype), atol=tolerance, rtol=tolerance)
-    if len(path) != 2 or not path[1].isfinite().all():
-        raise RuntimeError(f"The ODE diverged. {_ADVICE}")
-    return path[1]
+    solver, done, step = Tsitouras45(x.dtype), 0.0, 1.0
+    solver.sync_device_dtype(x, x.new_zeros(2))
+    slope = scaled(x.new_zeros(1), x)
+    for _ in range(MAX_STEPS):
+        step = min(step, 1 - done)
+        next_slope, moved, error, _ = solver.step(scaled, x, x.new_full((1,), done), x.new_full((1,), step), k1=slope)
+        excess = (error.abs() / (1 + moved.abs())).amax(dim=0).square().mean().sqrt().item() / tolerance
+        if not math.isfinite(excess):
+            break
+        if excess <= 1:
+            x, slope, done = moved, next_slope, done + step
+            if done > 1 - 1e-9:
+                return x
+        step *= min(5, max(0.2, 0.9 * (excess + 1e-9) ** -0.2))
+    raise RuntimeError(f"The ODE diverged or is too stiff. {_ADVICE}")
 
 
 def integrate_stochastic(

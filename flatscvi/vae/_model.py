@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import wraps
+from functools import partial, wraps
+from itertools import islice
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -197,7 +199,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         weight: dict[str, Any] = {"flatness_weight": MAX_WEIGHT} if is_relative else {}  # it starts out curved
         model = cls(adata, **architecture | weight | kwargs)
         model.to_device(stock.device)
-        model._prepare(CellLoader(model.adata_manager, np.arange(adata.n_obs), model._default_batch_size))
+        model._prepare(CellLoader(model.adata_manager, np.arange(adata.n_obs), INFERENCE_BATCH))
         cells = np.random.default_rng(0).permutation(adata.n_obs)[:TAKEOVER_CELLS]
         counts, covariates = read_rows(count_matrix(adata, keys["layer"]), cells), model._covariates(None, cells)
         with torch.no_grad():
@@ -384,7 +386,12 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         return self.module.log_alpha.exp().item()
 
     def _metrics(
-        self, adata: AnnData | None, indices: Any, z: Any = None, transform_batch: Any = None
+        self,
+        adata: AnnData | None,
+        indices: Any,
+        z: Any = None,
+        transform_batch: Any = None,
+        dtype: torch.dtype = torch.float32,
     ) -> tuple[int, Iterator[Tensor]]:
         if z is None:
             adata = self._validate_anndata(adata)
@@ -396,8 +403,8 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         else:
             z = points(z, self.module.n_latent)
             covariates = self._context(len(z), transform_batch)
-        chunks = self._in_chunks(z, covariates, torch.float64, self.module.n_latent)
-        return len(z), (module.metrics(chunk, context).cpu() for _, module, chunk, context in chunks)
+        chunks = self._in_chunks(z, covariates, dtype, self.module.n_latent)
+        return len(z), (module.metrics(chunk, context).cpu().double() for _, module, chunk, context in chunks)
 
     @torch.no_grad()
     def get_pullback_metric(
@@ -418,7 +425,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         -------
         Cells × d × d, in float64.
         """
-        n_cells, metrics = self._metrics(adata, indices, z, transform_batch)
+        n_cells, metrics = self._metrics(adata, indices, z, transform_batch, torch.float64)
         d = self.module.n_latent
         fits_in_memory((n_cells, d, d), 16, "Choose cells with `indices`, or summarise them with `get_geometry`.")
         return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *(m.sum(dim=0) for m in metrics)]).numpy()
@@ -443,7 +450,15 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         """
         adata = self._validate_anndata(adata)
         mean = self.module.mean_metric.cpu().double()
-        parts = [geometry.metric_statistics(m.sum(dim=0), mean, self.alpha) for m in self._metrics(adata, indices)[1]]
+        chunks = (metrics.sum(dim=0) for metrics in self._metrics(adata, indices)[1])
+        groups = iter(lambda: list(islice(chunks, 64)), [])  # LAPACK uses one core, so each thread is given many
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            statistics = partial(geometry.metric_statistics, mean_metric=mean, alpha=self.alpha)
+            parts = [
+                part
+                for group in groups
+                for part in pool.map(statistics, torch.cat(group).chunk(torch.get_num_threads()))
+            ]
         columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])
 

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from flatscvi._checks import whole
 from flatscvi.likelihoods import Batch
-from flatscvi.training import CellLoader, CellPlan
+from flatscvi.training import BATCH_SIZES, CellLoader, CellPlan
 from flatscvi.vae._module import USUAL, FlatVAE
 
 WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
 VALIDATION_POINTS = 32
+RATES = (3e-3, 5e-3)  # for the default batch sizes
 STRATUM = "stratum"
 
 
@@ -24,7 +25,8 @@ class FlatTrainingPlan(CellPlan):
     module, cells
         What to train, and on which cells.
     lr
-        Peak learning rate. The dispersions, α and the axis scales learn ten times as fast.
+        Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.005 for 256. The dispersions, α and the
+        axis scales learn ten times as fast.
     n_metric_points
         Points at which the metric is taken in each step.
     **kwargs
@@ -33,16 +35,18 @@ class FlatTrainingPlan(CellPlan):
     """
 
     max_gradient_norm = 500.0
+    rounds_products = True
 
     def __init__(
         self,
         module: FlatVAE,
         cells: CellLoader,
         *,
-        lr: float = 3e-3,
+        lr: float | None = None,
         n_metric_points: int = 8,
         **kwargs: Any,
     ) -> None:
+        lr = float(np.interp(cells.batch_size, BATCH_SIZES, RATES)) if lr is None else lr
         # No decay by default: it blurs predictions, and would move the weights that query mapping has frozen.
         super().__init__(module, cells, lr=lr, **{"n_epochs_kl_warmup": None, "weight_decay": 0.0} | kwargs)
         self.n_metric_points = whole("n_metric_points", n_metric_points)
