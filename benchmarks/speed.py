@@ -36,7 +36,8 @@ def released(*call) -> dict:
     """Run a contestant on release 0.3.0."""
     if not (folder := CACHE / "release").exists():
         archive = subprocess.check_output(["git", "archive", RELEASE, "flatscvi"], cwd=HERE.parent)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
     with patch.dict(os.environ, PYTHONPATH=str(folder)):
         return worker(*call)
 
@@ -125,5 +126,6 @@ def fates() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["epochs", "autodiff", "stock", "training", "holdout", "questions", "million", "glue", "flows", "fates"]:
-        globals()[name]()
+    everything = [epochs, autodiff, stock, training, holdout, questions, million, glue, flows, fates]
+    for comparison in [globals()[name] for name in sys.argv[1:]] or everything:
+        comparison()

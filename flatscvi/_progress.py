@@ -6,8 +6,6 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from flatscvi import _keys
-
 DELAY = 3.0  # seconds
 
 Item = TypeVar("Item")
@@ -15,5 +13,5 @@ Item = TypeVar("Item")
 
 def if_slow(items: Iterable[Item], what: str) -> Iterable[Item]:
     """Show a bar once a loop has taken a few seconds, unless ``scvi.settings.verbosity`` asks for quiet."""
-    is_quiet = not logging.getLogger(_keys.LOGGER).isEnabledFor(logging.INFO)
+    is_quiet = not logging.getLogger("scvi").isEnabledFor(logging.INFO)
     return items if is_quiet else tqdm(items, what, delay=DELAY, leave=False)

@@ -25,8 +25,8 @@ class FlatTrainingPlan(CellPlan):
     module, cells
         What to train, and on which cells.
     lr
-        Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.005 for 256. The dispersions, α and the
-        axis scales learn ten times as fast.
+        Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.005 for 256. The dispersions, α
+        and the axis scales learn ten times as fast.
     n_metric_points
         Points at which the metric is taken in each step.
     **kwargs
