@@ -82,7 +82,7 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--balanced", action="store_true", help="explain all change by movement, and none by a change in share")
     add("--growth-penalty", type=float, default=0.3, metavar="X", help="the price of a change in share (0.3)")
     add("--max-epochs", type=int, metavar="N", help="length of the VAE's training (chosen from the number of cells)")
-    add("--lr", type=float, metavar="X", help="the VAE's peak learning rate (0.003 to 0.005)")
+    add("--lr", type=float, metavar="X", help="the VAE's peak learning rate (0.003 to 0.008)")
     add("--batch-size", type=int, metavar="N", help="cells in each of the VAE's steps (128 to 256)")
     add("--precision", choices=["32-true", "bf16-mixed", "16-mixed"], help="of the VAE's training")
     add("--seed", type=int, default=0, help="seed of everything (0)")

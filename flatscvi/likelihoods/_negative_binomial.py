@@ -61,16 +61,18 @@ class _NegativeBinomialLoss(torch.autograd.Function):
         theta, proportions = log_theta.exp(), logits.softmax(dim=-1)
         mean = proportions * batch.library_size
         ratio = mean / theta
-        log_ratio_x = ratio.take(at).clamp_min_(1e-30).log_()
+        log_ratio_x = _take(ratio, at).clamp_min_(1e-30).log_()
         log1p_ratio = ratio.log1p()
         zeros_term = (log1p_ratio if log_theta.ndim == 2 else log1p_ratio.sum(dim=0)) * theta
-        shifted = x + theta.take(theta_at)
-        gammas = torch.lgamma(x + 1) - torch.lgamma(shifted) + torch.lgamma(theta).take(theta_at)
-        loss = zeros_term.sum() + (x * (log1p_ratio.take(at) - log_ratio_x) + gammas).sum()
+        shifted = x + _take(theta, theta_at)
+        gammas = torch.lgamma(x + 1) - torch.lgamma(shifted) + _take(torch.lgamma(theta), theta_at)
+        loss = zeros_term.sum() + (x * (_take(log1p_ratio, at) - log_ratio_x) + gammas).sum()
 
-        by_log_mean = _put(mean, at, mean.take(at) - x).div_(ratio.add_(1))
+        by_log_mean = _put(mean, at, _take(mean, at) - x).div_(ratio.add_(1))
         # Summed through a dense matrix, because a GPU's scattered sums differ from run to run.
-        digammas = _put(ratio.zero_(), at, _digamma(shifted) - _digamma(theta).take(theta_at)).sum_to_size(theta.shape)
+        digammas = _put(ratio.zero_(), at, _digamma(shifted) - _take(_digamma(theta), theta_at)).sum_to_size(
+            theta.shape
+        )
         by_log_theta = zeros_term - theta * digammas - by_log_mean.sum_to_size(theta.shape)
         by_logits = by_log_mean.addcmul_(proportions, by_log_mean.sum(dim=-1, keepdim=True), value=-1)
         ctx.save_for_backward(by_logits, by_log_theta)
@@ -80,6 +82,11 @@ class _NegativeBinomialLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
         by_logits, by_log_theta = ctx.saved_tensors
         return by_logits * upstream, by_log_theta * upstream, None
+
+
+def _take(values: Tensor, at: Tensor) -> Tensor:
+    """Do as ``Tensor.take``, which is three times as slow on CPUs."""
+    return values.reshape(-1).index_select(0, at)
 
 
 def _put(matrix: Tensor, at: Tensor, values: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from flatscvi.training._plan import fixed_seed
 MAX_VALIDATION_CELLS = 4096
 MIN_CELLS = 10
 BATCH_SIZES = (128, 256)  # the defaults for small data and for large
+STEPS = (2400, 960)  # with each, at 5,000 cells
 
 
 def default_batch_size(n_cells: int) -> int:
@@ -19,11 +20,11 @@ def default_batch_size(n_cells: int) -> int:
 
 
 def default_epochs(n_cells: int, batch_size: int, share: float) -> int:
-    """Return the default length of training: 1,200 steps of 256 cells at 5,000 cells, and 10,000 at a million.
+    """Return the default length of training: 1,000 steps of 256 cells at 5,000 cells, and 8,000 at a million.
 
-    Small sets see as many cells: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
+    Small sets take 2,250 smaller steps: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
     """
-    steps = share * 307_200 * max(n_cells / 5000, 0.85) ** 0.4 / np.clip(batch_size, *BATCH_SIZES)
+    steps = share * np.interp(batch_size, BATCH_SIZES, STEPS) * max(n_cells / 5000, 0.85) ** 0.4
     return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))
 
 

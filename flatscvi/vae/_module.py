@@ -18,6 +18,7 @@ from flatscvi.geometry import pullback_metric
 from flatscvi.likelihoods import LIKELIHOODS, Batch, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
 from flatscvi.vae._product import SideBySide, product_of_experts
+from flatscvi.vae._thinning import thinned
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
 CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
@@ -259,10 +260,10 @@ class FlatVAE(VAE):
         draw = torch.rand_like(batch.library_size[:, 0])
         log_kept = math.log(LEAST_KEPT) * (1 - draw / THINNED_SHARE).clamp_min(0)
         if not self.decoder.offsets:
-            return torch.binomial(batch.counts, log_kept.exp()[batch.cells])
+            return thinned(batch.counts, log_kept.exp().index_select(0, batch.cells))
         own = self.decoder.offset(0.0, self.with_covariates(batch.library_size, batch.covariates)[1], modality)
         log_kept = (log_kept[:, None] + own.roll(1, 0) - own).clamp_max(0) * (draw < THINNED_SHARE)[:, None]
-        return torch.binomial(batch.counts, log_kept[batch.cells, batch.genes].exp())
+        return thinned(batch.counts, log_kept.flatten().index_select(0, batch.cells * own.shape[1] + batch.genes).exp())
 
     def sparse_elbo(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean reconstruction loss, the mean KL divergence and a posterior sample of u.

@@ -13,7 +13,7 @@ from flatscvi.vae._module import USUAL, FlatVAE
 WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
 VALIDATION_POINTS = 32
-RATES = (3e-3, 5e-3)  # for the default batch sizes
+RATES = (3e-3, 8e-3)  # for the default batch sizes
 STRATUM = "stratum"
 
 
@@ -25,7 +25,7 @@ class FlatTrainingPlan(CellPlan):
     module, cells
         What to train, and on which cells.
     lr
-        Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.005 for 256. The dispersions, α
+        Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.008 for 256. The dispersions, α
         and the axis scales learn ten times as fast.
     n_metric_points
         Points at which the metric is taken in each step.

@@ -19,7 +19,7 @@ def test_a_run_on_a_bare_embedding_with_barcodes_scores_its_fates(tmp_path, caps
     adata.write_h5ad(data := tmp_path / "data.h5ad")
     words = ["run", data, "--time-key", "time", "--latent-key", "X_harmony", "--cluster-key", "lineage"]
     assert command(*words, "--holdout", "--out", out) == 1 and "--latent-key" in capsys.readouterr().err
-    assert command(*words, "--clone-key", "clone", "--out", out) == 0
+    assert command(*words, "--clone-key", "clone", "--debug", "--out", out) == 0
     brier = pd.read_csv(out / "fate_scores.csv").query("time == 'all'").set_index("method")["brier"]
     assert brier["flow"] < 0.5 * brier["without_barcodes"]
     assert "better than the flow without barcodes" in (out / "report.html").read_text(encoding="utf-8")

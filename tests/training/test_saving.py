@@ -18,7 +18,7 @@ from flatscvi.training import FORMAT_VERSION
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("name", [f"format{k}-python{v}" for k in (1, 2, 3) for v in ("3.11", "3.12")])
+@pytest.mark.parametrize("name", [f"format{k}-python{v}" for k in (1, 2, 3, 4) for v in ("3.11", "3.12")])
 def test_models_saved_by_each_release_and_stack_still_load(name):
     folder = FIXTURES / name
     expected, flow = np.load(folder / "expected.npz"), LatentFlowModel.load(folder / "flow")
@@ -32,6 +32,10 @@ def test_models_saved_by_each_release_and_stack_still_load(name):
         with pytest.warns(UserWarning, match="could not be checked"):
             predicted = tl.predict(flow, FlatSCVI.load(folder / "vae"), 2, 20, "a").layers["mean"]
         assert predicted.shape[1] == 14 and np.allclose(predicted, expected["predicted"], rtol=1e-2)
+    if "joint" in expected:
+        joint = FlatSCVI.load(folder / "joint")
+        found = joint.decode(joint.encode(np.arange(74).reshape(2, 37)), modality="atac")
+        assert np.allclose(found, expected["joint"], rtol=1e-4)
     assert list(flow.time_points.values()) == [0, 1, 3] and flow.conditions == ["a", "b"]
     for cls, kind in ((FlatSCVI, "vae"), (GeodesicAE, "autoencoder")):
         model = cls.load(folder / kind)

@@ -7,6 +7,7 @@ from scipy import stats
 from flatscvi import FlatSCVI
 from flatscvi.training import CellLoader
 from flatscvi.vae._module import BATCH, CATEGORICAL, CONTINUOUS, LABELS
+from flatscvi.vae._thinning import thinned
 
 COVARIATES = {"batch_key": "sample", "categorical_covariate_keys": ["fate"], "continuous_covariate_keys": ["age"]}
 OPTIONS = [
@@ -132,3 +133,10 @@ def test_options_that_break_the_metric_are_refused(small, option):
     FlatSCVI.setup_anndata(small)
     with pytest.raises(ValueError, match="metric"):
         FlatSCVI(small, **option)
+
+
+@pytest.mark.parametrize(("count", "kept"), [(1, 0.05), (3, 0.5), (8, 0.9), (40, 0.2), (5, 1.0)])
+def test_thinned_counts_are_binomial(count, kept):
+    drawn = thinned(torch.full((200_000,), float(count)), torch.full((200_000,), kept)).long()
+    shares = drawn.bincount(minlength=count + 1).numpy() / len(drawn)
+    assert np.abs(shares - stats.binom.pmf(range(count + 1), count, kept)).max() < 0.01
