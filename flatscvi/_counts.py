@@ -34,8 +34,10 @@ def by_rows(matrix: Any) -> Any:
     return matrix.tocsr() if sparse.issparse(matrix) else matrix
 
 
-def _canonical(block: Any) -> sparse.csr_matrix:
-    block = sparse.csr_matrix(block.astype(np.float32) if sparse.issparse(block) else np.asarray(block, np.float32))
+def _canonical(block: Any, copy: bool = True) -> sparse.csr_matrix:
+    block = sparse.csr_matrix(
+        block.astype(np.float32, copy=copy) if sparse.issparse(block) else np.asarray(block, np.float32)
+    )
     block.sum_duplicates()
     block.eliminate_zeros()
     return block
@@ -52,7 +54,7 @@ def chunks(matrix: Any) -> Iterator[tuple[slice, sparse.csr_matrix]]:
 def read_rows(matrix: Any, rows: np.ndarray) -> sparse.csr_matrix:
     """Return rows as float32 CSR, in the order asked for, whether the matrix is in memory or on disk."""
     if sparse.issparse(matrix):
-        return _canonical(matrix[rows])
+        return _canonical(matrix[rows], copy=False)
     wanted, order = np.unique(rows, return_inverse=True)
     # Disks are read in runs: a new one starts after a long gap, and before a chunk would be exceeded.
     step = max(1, CHUNK_ENTRIES // matrix.shape[1])

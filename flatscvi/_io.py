@@ -36,11 +36,15 @@ def read_data(path: str | os.PathLike) -> ad.AnnData:
         if path.suffix == ".h5mu":
             with _quiet_mudata():
                 return mudata.read_h5mu(path)
-        return ad.read_zarr(path) if path.is_dir() else ad.read_h5ad(path, backed="r")
+        if path.is_dir():
+            return ad.read_zarr(path)
+        with h5py.File(path) as file:
+            has_x = "X" in file
+        return ad.read_h5ad(path, backed="r" if has_x else None)
     except Exception as error:  # h5py, zarr and anndata each have their own errors for a foreign or cut-off file
         advice = f" If it is 10x output: {_FROM_10X.format('read_10x_h5')}" if path.suffix == ".h5" else ""
         raise ValueError(
-            f"{path} is not a whole .h5ad or .h5mu file or AnnData .zarr store ({error}).{advice}"
+            f"{path} is not a whole AnnData .h5ad file or .zarr store, or .h5mu file ({error}).{advice}"
         ) from error
 
 

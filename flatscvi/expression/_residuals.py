@@ -20,11 +20,10 @@ def log_residual(counts: sparse.csr_matrix, depths: np.ndarray, proportions: np.
     The prior and the penalty both pull a small or outlying population towards the others. The misfit is large in a few
     genes and noise in most, so a gene keeps only what exceeds its sampling noise (the non-negative garrote).
     """
-    if not len(depths):
-        return np.zeros(counts.shape[1], np.float32)
-    shares = counts.toarray() / depths[:, None].astype(np.float32)
-    observed, expected = shares.sum(axis=0, dtype=float), proportions.sum(axis=0, dtype=float) + 1e-30
-    scatter = np.square(shares - proportions * (observed / expected).astype(np.float32)).sum(axis=0)
+    shares = sparse.csr_array(sparse.diags_array(1 / depths) @ counts)
+    observed, expected = shares.sum(axis=0), proportions.sum(axis=0, dtype=float) + 1e-30
+    ratio, squares = observed / expected, np.einsum("ij,ij->j", proportions, proportions, dtype=float)
+    scatter = shares.power(2).sum(axis=0) - 2 * ratio * shares.multiply(proportions).sum(axis=0) + ratio**2 * squares
     noise = np.maximum(scatter, (1 / depths).astype(np.float32) @ proportions)
     excess = observed - expected
     kept = excess * np.maximum(0, 1 - noise / np.maximum(excess**2, 1e-30))

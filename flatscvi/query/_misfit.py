@@ -16,7 +16,8 @@ def _agreement(counts: np.ndarray, means: np.ndarray, near: np.ndarray) -> np.nd
     cosines = np.take_along_axis(residuals @ residuals.T, near, axis=1)
     allies = np.argsort(cosines, axis=1)[:, -ALLIES:]
     own = np.take_along_axis(cosines, allies, axis=1).mean(axis=1)
-    return (own + 2 * own[np.take_along_axis(near, allies, axis=1)].mean(axis=1)) / 3
+    # Most allies must miss too: a new type may lie among known cells, and be allied with some of them by chance.
+    return (own + 2 * np.quantile(own[np.take_along_axis(near, allies, axis=1)], 0.3, axis=1)) / 3
 
 
 def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:

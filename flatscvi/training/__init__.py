@@ -6,7 +6,7 @@ from flatscvi.training._formats import FORMAT_VERSION, check_format
 from flatscvi.training._loader import CellLoader
 from flatscvi.training._model import Model
 from flatscvi.training._plan import CellPlan, Plan, fixed_seed
-from flatscvi.training._schedule import BATCH_SIZES
+from flatscvi.training._schedule import BATCH_SIZES, default_batch_size, default_epochs
 from flatscvi.training._stock import StockDecoder, as_decoder
 
 __all__ = [
@@ -22,5 +22,7 @@ __all__ = [
     "alone",
     "as_decoder",
     "check_format",
+    "default_batch_size",
+    "default_epochs",
     "fixed_seed",
 ]

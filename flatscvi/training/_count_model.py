@@ -208,13 +208,17 @@ class CountModel(Model, Decoding):
         seen = np.union1d(self.train_indices_, self.validation_indices_)
         for time, places in by_time(times[seen], rng).items():
             counts = read_rows(matrix, rows := seen[places])
-            z, parts = self.encode(counts, rows), []
-            for name in self.modalities or [None]:  # type: ignore[list-item]
-                depths = row_sums(own := counts[:, self._modality(name)[1].span])
-                decoded = self.decode(z, 1.0, seed=rng, covariates_of=rows, posterior_spread=True, modality=name)
-                parts.append(log_residual(own[depths > 0], depths[depths > 0], decoded[depths > 0]))
-            found[time] = np.concatenate(parts)
+            z, names = self.encode(counts, rows), self.modalities or [None]  # type: ignore[list-item]
+            found[time] = np.concatenate([self._residual(counts, z, rows, name, rng) for name in names])
         self.residuals_ = {label: found[time] for label, time in axis.points.items() if time in found}
+
+    def _residual(self, counts: Any, z: np.ndarray, rows: np.ndarray, name: str | None, rng: Any) -> np.ndarray:
+        """Return what the decoder misses of one modality, in those of some cells that have it."""
+        own = counts[:, self._modality(name)[1].span]
+        if not (has := np.diff(own.indptr) > 0).any():
+            return np.zeros(own.shape[1], np.float32)
+        decoded = self.decode(z[has], 1.0, seed=rng, covariates_of=rows[has], posterior_spread=True, modality=name)
+        return log_residual(own[has], row_sums(own[has]), decoded)
 
     @property
     def time_residuals(self) -> dict[Any, np.ndarray]:
@@ -301,7 +305,7 @@ class CountModel(Model, Decoding):
             Shares of the cells. By default a tenth, and at most 4,096 cells, validate. ``train_size=1.0`` turns
             validation and early stopping off.
         batch_size
-            Cells in a step, on each device. By default 128 for small data, rising to 256 at 4,400 cells.
+            Cells in a step, on each device. By default 128, and 256 from 4,000 training cells.
         early_stopping
             After the warm-up, stop when the validation loss has not improved for a quarter of the schedule
             (``early_stopping_patience`` epochs), and keep the best weights.

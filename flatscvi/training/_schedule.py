@@ -11,18 +11,19 @@ from flatscvi.training._plan import fixed_seed
 MAX_VALIDATION_CELLS = 4096
 MIN_CELLS = 10
 BATCH_SIZES = (128, 256)  # the defaults for small data and for large
+LARGE = 4000  # training cells
 STEPS = (2400, 960)  # with each, at 5,000 cells
 
 
 def default_batch_size(n_cells: int) -> int:
-    """Return a batch that grows with the data: about half of a step's cost is the same for any number of cells."""
-    return int(np.clip(n_cells // 17, *BATCH_SIZES))
+    """Return larger batches for larger data: about half of a step's cost is the same for any number of cells."""
+    return BATCH_SIZES[n_cells >= LARGE]
 
 
-def default_epochs(n_cells: int, batch_size: int, share: float) -> int:
+def default_epochs(n_cells: int, batch_size: int, share: float = 1.0) -> int:
     """Return the default length of training: 1,000 steps of 256 cells at 5,000 cells, and 8,000 at a million.
 
-    Small sets take 2,250 smaller steps: a shorter schedule reaches the same ELBO, but predicts left-out time points worse.
+    Small sets take 2,250 smaller steps: fewer reach the same ELBO, but predict left-out time points worse.
     """
     steps = share * np.interp(batch_size, BATCH_SIZES, STEPS) * max(n_cells / 5000, 0.85) ** 0.4
     return int(np.clip(round(steps / ceil(n_cells / batch_size)), 3, 400))

@@ -130,6 +130,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         self.module = FlatVAE(
             [one.stop - one.start for one in parts],
             [{"rna": gene_likelihood, "atac": "poisson", "protein": "nb"}[one.kind] for one in parts],
+            [one.kind == "atac" for one in parts],
             n_batch=self.summary_stats.n_batch,
             n_labels=self.summary_stats.n_labels,
             n_continuous_cov=self.summary_stats.get("n_extra_continuous_covs", 0),

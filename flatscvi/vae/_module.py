@@ -18,7 +18,7 @@ from flatscvi.geometry import pullback_metric
 from flatscvi.likelihoods import LIKELIHOODS, Batch, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
 from flatscvi.vae._product import SideBySide, product_of_experts
-from flatscvi.vae._thinning import thinned
+from flatscvi.vae._thinning import split, thinned
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
 CATEGORICAL, CONTINUOUS = REGISTRY_KEYS.CAT_COVS_KEY, REGISTRY_KEYS.CONT_COVS_KEY
@@ -26,6 +26,7 @@ USUAL = "usual"  # among a mini-batch's covariates: the mean of the decoder's at
 
 THINNED_SHARE = 0.5  # of the cells, which the encoder sees at a lower depth in training
 LEAST_KEPT = 0.05  # of their molecules
+SPLIT_SHARE = 0.7  # of the counts that are split, which the encoder sees
 HIDDEN_SHARE = 0.1  # of the cells, in which it doesn't see a modality
 
 Covariates = dict[str, Tensor]
@@ -45,12 +46,14 @@ class FlatVAE(VAE):
     ``generative`` work in u. The methods that this class adds take z.
 
     Each modality has its ``sizes`` of the features, a likelihood, a library size and an encoder. The decoder is shared.
+    In training, the counts of one that ``is_split`` are divided between the two.
     """
 
     def __init__(
         self,
         sizes: list[int],
         likelihoods: list[str],
+        is_split: list[bool],
         n_continuous_cov: int,
         n_cats_per_cov: list[int],
         deeply_inject_covariates: bool,
@@ -68,6 +71,7 @@ class FlatVAE(VAE):
             **kwargs,
         )
         self.flatness_weight, self.flatness = flatness_weight, flatness
+        self.is_split = is_split
         self.likelihood_types: list[Any] = [LIKELIHOODS[name] for name in likelihoods]
         d, n_hidden, n_layers = kwargs["n_latent"], kwargs["n_hidden"], kwargs["n_layers"]
         del self.l_encoder  # library sizes are observed
@@ -270,17 +274,22 @@ class FlatVAE(VAE):
 
         These are the terms of ``loss``, computed from the non-zero counts.
         """
-        covariates = batch[0].covariates
+        covariates, shown, scored = batch[0].covariates, list(batch), list(batch)
+        constant: Any = 0.0  # keeps the reported loss on the scale of the whole counts'
+        for m, part in enumerate(batch):
+            if self.training and self.is_split[m]:
+                shown[m], scored[m] = split(part, SPLIT_SHARE)
+                constant += (torch.lgamma(part.counts + 1) - torch.lgamma(scored[m].counts + 1)).sum()
         seen = [
             part.dense(self._resequenced(part, m) if self.training else part.counts, self.decoder.sizes[m])
-            for m, part in enumerate(batch)
+            for m, part in enumerate(shown)
         ]
         mean, variance = self._posterior(seen, covariates, HIDDEN_SHARE * self.training)
         u = mean + variance.sqrt() * torch.randn_like(mean)
         logits = self.decoder.logits(*self.with_covariates(u, covariates), covariates.get(USUAL))
         with torch.autocast(u.device.type, enabled=False):
-            parts = enumerate(zip(self.decoder.split(logits.to(u.dtype)), batch, strict=True))
-            reconstruction: Any = sum(self.likelihood(covariates, m).negative_log_prob(*own) for m, own in parts)
+            parts = enumerate(zip(self.decoder.split(logits.to(u.dtype)), scored, strict=True))
+            reconstruction = constant + sum(self.likelihood(covariates, m).negative_log_prob(*own) for m, own in parts)
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
 
     def flatness_penalty(self, u: Tensor, batch: Batch, n_points: int) -> Tensor:

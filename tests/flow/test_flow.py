@@ -165,6 +165,8 @@ def test_a_stray_point_moves_as_the_nearest_cells_do():
 
 def test_a_large_time_point_has_the_same_cells_in_both_its_intervals():
     flow = fit_flow(clouds(n=6000), max_epochs=1)
-    pairs = draw_pairs(flow.experiment, {None: flow._coupling(flow.experiment.course(), 0)}, "linear", 0)
+    pairs = draw_pairs(
+        flow.experiment, {None: flow._couplings.of(flow.experiment.course(), flow.diffusion)}, "linear", 0
+    )
     arriving, leaving = pairs.target[0, FROM_TARGET].unique(), pairs.source[1, FROM_SOURCE].unique()
     assert len(np.union1d(arriving, leaving)) <= 1500 and len(np.intersect1d(arriving, leaving)) > 1500 * 0.9
