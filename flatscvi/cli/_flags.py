@@ -17,7 +17,7 @@ from flatscvi.flow import check_diffusion
 from flatscvi.report import Question
 
 _COLUMNS = ("time_key", "batch_key", "condition_key", "sample_key", "growth_key", "clone_key", "cluster_key")
-_PLACES = ("layer", "latent_key")
+_PLACES = ("layer", "latent_key", "basis")
 _ABOUT_FATES = ("fates", "end_time", "resamples", "versus", "uncommitted", "time_window", "genes", "knock_out")
 
 
@@ -61,6 +61,8 @@ def read_input(args: Namespace) -> ad.AnnData:
     if modalities_of(adata):
         for key in filter(None, [*(getattr(args, flag, None) for flag in _COLUMNS), *as_list(args.couple_within)]):
             adata.obs[key] = obs_column(adata, key).array
+    if args.time_unit:
+        adata.uns[_keys.TIME_UNIT] = args.time_unit
 
     is_result = _keys.TIME in adata.obs
     if _keys.GROWTH_RATE in adata.obs:
@@ -68,7 +70,7 @@ def read_input(args: Namespace) -> ad.AnnData:
         if not is_result or args.growth_key == _keys.GROWTH_RATE:  # it is the user's own
             adata.obs[kept := f"{_keys.GROWTH_RATE}_input"] = rates
             args.growth_key = kept if args.growth_key == _keys.GROWTH_RATE else args.growth_key
-    for key in [_keys.SCVI_COVARIATES, _keys.VELOCITY, *[_keys.FATES, _keys.FATES_SD] * is_result]:
+    for key in [_keys.SCVI_COVARIATES, _keys.VELOCITY, _keys.UMAP, *[_keys.FATES, _keys.FATES_SD] * is_result]:
         adata.obsm.pop(key, None)
     return adata
 

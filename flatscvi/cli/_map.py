@@ -1,21 +1,24 @@
 """Placing a new sample on a saved run."""
 
+import json
 from argparse import Namespace
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from flatscvi import pl, tl
+from flatscvi import _keys, pl, tl
 from flatscvi._checks import obs_column
 from flatscvi._io import staged, write_csv
 from flatscvi.cli import _flags
 from flatscvi.cli._output import MAP_FILES, say
 from flatscvi.cli._saved import load_run
+from flatscvi.report import basis_or_umap, find_basis
 
 
 def place(args: Namespace) -> None:
     """Write each query cell's time and fates, each sample's time, and a plot."""
     query, (flow, vae) = _flags.open_data(args), load_run(args)
+    basis = find_basis(flow.adata, args.basis or json.loads(str(flow.adata.uns.get(_keys.RUN, "{}"))).get("basis"))
     chosen = _flags.population(flow.experiment, args)
     question = _flags.question(flow.experiment, flow.adata, chosen["condition"], args)
     options = {name: getattr(args, name) for name in ("sample_key", "layer", "level", "seed")}
@@ -26,7 +29,8 @@ def place(args: Namespace) -> None:
     )
     times = {name: (f"sample_{name}", "first") for name in ("time", "low", "high")}
     samples = by_sample.agg(**times, n_cells=("novel", "size"), novel=("novel", "mean")).rename_axis("sample")
-    figure = pl.query(flow.adata, query, cells, args.sample_key)[0].figure
+    basis = basis_or_umap(flow.adata, basis, str(flow.experiment.keys.latent_key))
+    figure = pl.query(flow.adata, query, cells, args.sample_key, basis)[0].figure
     with staged(args.out) as stage:
         write_csv(cells.reset_index(names="cell", allow_duplicates=True), stage / "cells.csv")
         write_csv(samples.reset_index(), stage / "samples.csv")

@@ -6,6 +6,7 @@ from pathlib import Path
 _TABLES = ["fates.csv", "timing.csv", "drivers.csv", "knock_outs.csv", "arms.csv", "fate_scores.csv", "holdout.csv"]
 RUN_FILES = ["vae", "flow", "results.h5ad", "results.h5mu", "report.html", *_TABLES]
 UNFINISHED = "flatscvi_checkpoints"  # in --out, until the run is complete
+ONE_FILE = ("predict", "report")  # the commands whose --out is no folder
 MAP_FILES = ["cells.csv", "samples.csv", "query.png"]
 
 
@@ -22,10 +23,14 @@ def results_in(run: Path) -> Path:
 
 def check_paths(args: Namespace) -> None:
     """Refuse to replace the input, or without ``--overwrite`` any earlier result."""
+    if args.command == "report" and args.out is None:
+        args.out, args.overwrite = args.run / "report.html", True
     out, source = args.out.resolve(), None
-    if args.command == "predict":
+    if args.command in ONE_FILE:
         targets, source = [out], results_in(args.run).resolve()
-        if out.suffix not in (".h5ad", ".h5mu", ".csv"):
+        if args.command == "report" and out.suffix != ".html":
+            raise ValueError(f"--out must name an .html file, not {args.out}.")
+        if args.command == "predict" and out.suffix not in (".h5ad", ".h5mu", ".csv"):
             raise ValueError(
                 f"--out must name an .h5ad or .h5mu file for cells, or a .csv file for means, not {args.out}."
             )

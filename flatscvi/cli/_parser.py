@@ -47,6 +47,7 @@ def _add_data(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the data").add_argument
     add("--time-key", required=True, metavar="KEY", help="obs column of collection times: 3, E14.5, 'Day 7', 6h, ...")
     add("--time-map", nargs="+", type=_label_and_time, metavar="LABEL=TIME", help="times of ambiguous labels")
+    add("--time-unit", metavar="WORD", help="for the plots, if the labels don't name it: days, hours, ...")
     add("--layer", help="layer with the counts, if they are not in X")
     add("--use-raw", action="store_true", help="take the counts from .raw, where cellxgene and Seurat put them")
     add("--batch-key", metavar="KEY", help="obs column of batches to correct for")
@@ -91,6 +92,31 @@ def _add_training(parser: ArgumentParser) -> None:
     add("--devices", type=_devices, default="auto", help="how many devices, or which: 0,1")
 
 
+def _add_questions(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("questions").add_argument
+    add("--cluster-key", metavar="KEY", help="obs column of clusters: adds fates and driver genes")
+    add(
+        "--fates",
+        nargs="+",
+        metavar="FATE",
+        help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER (each final cluster)",
+    )
+    add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
+    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates (the clones', or 0.25)")
+    add("--resamples", type=int, metavar="N", help="also give the fates' spread over this many resamples of the cells")
+    add(
+        "--reference",
+        metavar="ARM",
+        help="the arm that others are compared with (the first time point's, if it has one)",
+    )
+    add("--versus", nargs=2, metavar="FATE", help="find drivers of one of these two fates against the other")
+    add("--uncommitted", action="store_true", help="find drivers among cells that have not yet taken a fate")
+    add("--time-window", nargs=2, metavar="TIME", help="find drivers among the cells from this time to that")
+    add("--genes", nargs="+", metavar="GENE", help="test and draw only these: GENE, or a set as NAME=GENE,GENE")
+    add("--knock-out", nargs="+", metavar="GENE", help="compare each one's knock-out with random genes'; sets likewise")
+    add("--basis", metavar="KEY", help="obsm key of the embedding to draw on (the data's UMAP, or one of the latent)")
+
+
 def build_parser() -> ArgumentParser:
     """Return the parser of all subcommands."""
     parser = _Parser(prog="flatscvi", description="Learn how cells move through a single-cell RNA-seq time course.")
@@ -112,30 +138,18 @@ def build_parser() -> ArgumentParser:
     add("--latent-key", metavar="KEY", help="obsm key of any embedding; nothing that needs a decoder is then asked")
     add("--model", type=_path, metavar="DIR", help="a saved SCVI, SCANVI or FlatSCVI; a pickle, so only one you trust")
     add("--flatten", action="store_true", help="start a flat VAE from that SCVI or SCANVI, and train it")
-    add = run.add_argument_group("questions").add_argument
-    add("--cluster-key", metavar="KEY", help="obs column of clusters: adds fates and driver genes")
-    add(
-        "--fates",
-        nargs="+",
-        metavar="FATE",
-        help="your own fates: CLUSTER, or NAME=CLUSTER,CLUSTER (each final cluster)",
-    )
-    add("--end-time", metavar="TIME", help="the time point at which fates are read (the last)")
-    add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates (the clones', or 0.25)")
-    add("--resamples", type=int, metavar="N", help="also give the fates' spread over this many resamples of the cells")
-    add(
-        "--reference",
-        metavar="ARM",
-        help="the arm that others are compared with (the first time point's, if it has one)",
-    )
-    add("--versus", nargs=2, metavar="FATE", help="find drivers of one of these two fates against the other")
-    add("--uncommitted", action="store_true", help="find drivers among cells that have not yet taken a fate")
-    add("--time-window", nargs=2, metavar="TIME", help="find drivers among the cells from this time to that")
-    add("--genes", nargs="+", metavar="GENE", help="test only these as drivers: GENE, or a set as NAME=GENE,GENE")
-    add("--knock-out", nargs="+", metavar="GENE", help="compare each one's knock-out with random genes'; sets likewise")
+    _add_questions(run)
+    add = run.add_argument_group("further work").add_argument
     add("--keep-genes", nargs="+", default=[], metavar="GENE", help="train on these too, however little they vary")
     add("--holdout", action="store_true", help="also test predictions on up to 3 left-out time points (slow)")
     _add_training(run)
+
+    report = command("report", "draw a run's report again, with other clusters, fates or genes, without training")
+    add = report.add_argument
+    add("run", type=_path, metavar="DIR", help="the --out folder of `flatscvi run`")
+    add("--out", type=_path, metavar="FILE", help="an .html file (the run's own report, which is replaced)")
+    add("--accelerator", default="auto", help="auto, cpu or gpu")
+    _add_questions(report)
 
     predict = command("predict", "predict the cells, or the mean expression, of any time from a saved run")
     add = predict.add_argument
@@ -176,6 +190,7 @@ def build_parser() -> ArgumentParser:
     add("--diffusion", type=float, metavar="X", help="assumed noise along the paths, for fates")
     add("--condition", help="the arm to compare with, if there are several")
     add("--group", action="append", help="one of the --couple-within groups; repeat it for each column")
+    add("--basis", metavar="KEY", help="obsm key of the run's embedding to draw on (that of its report)")
     add("--level", type=float, default=0.9, metavar="X", help="the level of the samples' intervals (0.9)")
     add("--seed", type=int, default=0, help="(0)")
     add("--accelerator", default="auto", help="auto, cpu or gpu")

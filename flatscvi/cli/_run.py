@@ -1,5 +1,6 @@
 """The whole job: checks, training, and writing the results."""
 
+import json
 import shutil
 from argparse import Namespace
 from typing import Any
@@ -15,11 +16,11 @@ from flatscvi._scvi import quietly
 from flatscvi.cli import _flags
 from flatscvi.cli._holdout import scores
 from flatscvi.cli._output import RUN_FILES, UNFINISHED, say
+from flatscvi.cli._report import flags_of, page, questions
 from flatscvi.cli._representation import check_sources, representation
-from flatscvi.experiment import Counts, Experiment, Keys, all_counts, named_batches
-from flatscvi.expression import read_features
+from flatscvi.experiment import Experiment, Keys, named_batches
 from flatscvi.flow import LatentFlowModel
-from flatscvi.report import Findings, render
+from flatscvi.report import Findings
 from flatscvi.vae import FlatSCVI
 
 RUN_FOLDS = 3
@@ -63,26 +64,7 @@ def _checked(adata: ad.AnnData, args: Namespace) -> dict[str, Any]:
     experiment = Experiment.read(adata, Keys.among(_flags.flow_keys(args) | {"latent_key": args.latent_key}))
     if not args.allow_confounded_batches:
         experiment.check_batches(named_batches(adata, [args.batch_key]))
-    reference = _flags.named(args.reference, experiment.courses, "--reference")
-    if reference is None and args.cluster_key is None:  # nothing is compared, and the report says which arm it shows
-        reference = next(iter(experiment.courses))
-    reference = experiment.reference(reference, "--reference")
-    part = _flags.first_part(adata, args)
-    question, knock_out = (
-        _flags.question(experiment, adata, reference, args),
-        _flags.genes(args.knock_out, part.var_names),
-    )
-    for genes in filter(None, [knock_out, args.keep_genes]):
-        read_features(genes, part.var_names)
-    drivers, layers = (
-        _flags.driver_options(experiment, adata, question, args),
-        [args.layer] if args.layer else [None, "counts"],
-    )
-    if args.latent_key and drivers and not Counts.find(part, np.arange(part.n_obs), layers):
-        if args.layer or args.versus or args.genes:
-            all_counts(experiment, adata, None, args.layer)  # which says what is wrong with them
-        drivers = {}
-    return {"reference": reference, "question": question, "driver_options": drivers, "knock_out": knock_out}
+    return questions(experiment, adata, args)
 
 
 def _rehearse(adata: ad.AnnData, args: Namespace) -> None:
@@ -135,10 +117,7 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
         "fate_scores.csv": findings.fate_scores and findings.fate_scores.table.reset_index(),
         "holdout.csv": findings.holdout,
     }
-    options = {
-        f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v is not None and v is not False and v != []
-    }
-    options = {k: v for k, v in options.items() if k not in ("--command", "--out", "--data")} | {"data": args.data.name}
+    html, adata.uns[_keys.RUN] = page(findings, args), json.dumps(flags_of(args))
     written = {
         "report.html": "open this in a browser",
         results: "the cells with their latent, velocities" + (" and fates" if args.cluster_key else ""),
@@ -153,7 +132,7 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
         for name, table in tables.items():
             if table is not None:
                 write_csv(table, stage / name)
-        (stage / "report.html").write_text(render(findings, options), encoding="utf-8")
+        (stage / "report.html").write_text(html, encoding="utf-8")
     shutil.rmtree(args.out / UNFINISHED, ignore_errors=True)
     for name in set(RUN_FILES) - set(written):  # an overwritten run's tables would pass for this one's
         (args.out / name / "model.pt" if name == "vae" else args.out / name).unlink(missing_ok=True)

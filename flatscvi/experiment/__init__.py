@@ -7,6 +7,7 @@ from flatscvi.experiment._clones import NO_CLONE, check_clones, read_clones
 from flatscvi.experiment._course import Course, Segment, typical_gap
 from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._join import Join, all_counts
+from flatscvi.experiment._looks import note_looks, noted_look, principal_plane
 from flatscvi.experiment._match import check_embedding, clusters, in_held_order, locate, read_points, select
 from flatscvi.experiment._modalities import Modality, as_text, part_of, read_modalities, recognise, side_by_side
 from flatscvi.experiment._observed import Counts
@@ -37,7 +38,10 @@ __all__ = [
     "locate",
     "named_batches",
     "note_embedding",
+    "note_looks",
+    "noted_look",
     "part_of",
+    "principal_plane",
     "read_clones",
     "read_labels",
     "read_latent",

@@ -28,6 +28,7 @@ from flatscvi.experiment import (
     check_clones,
     check_embedding,
     correction_of,
+    note_looks,
     read_points,
     select,
 )
@@ -177,8 +178,8 @@ class LatentFlowModel(Model):
 
         Notes
         -----
-        It writes scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``, and the ``latent_key``, which the plots
-        then default to, in ``uns["flatscvi_latent_key"]``.
+        It writes scvi-tools' identifier of the data, ``uns["_scvi_uuid"]``, and for the plots
+        ``uns["flatscvi_latent_key"]`` and ``uns["flatscvi_looks"]``: their default embedding, axes and colours.
         """
         time_map = plain_map(time_map)
         couple_within = (
@@ -196,6 +197,7 @@ class LatentFlowModel(Model):
             experiment.check_groups(Settings.min_group_cells)
             if clone_key is not None:
                 check_clones(experiment.cells.clone, experiment.cells.time, clone_key)
+            note_looks(adata, latent_key, experiment.cells.z)
             axis = experiment.axis
             logger.info(axis.describe())
         columns = {"condition": condition_key, "sample": sample_key, "growth": growth_key, "clone": clone_key}

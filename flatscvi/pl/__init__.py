@@ -7,6 +7,7 @@ from flatscvi.pl._charts import arms, drivers, gene_trends, history, holdout
 from flatscvi.pl._embeddings import embedding, fates, geodesics, geometry, modality_shares, paths, predicted, velocity
 from flatscvi.pl._query import query
 from flatscvi.pl._sankey import sankey
+from flatscvi.pl._tree import lineage_tree
 
 __all__ = [
     "arms",
@@ -18,6 +19,7 @@ __all__ = [
     "geometry",
     "history",
     "holdout",
+    "lineage_tree",
     "modality_shares",
     "paths",
     "predicted",

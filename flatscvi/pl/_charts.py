@@ -10,10 +10,9 @@ from matplotlib.axes import Axes
 
 from flatscvi._checks import some
 from flatscvi.evaluation import summarize_holdout
-from flatscvi.pl._style import PALETTE, category_colours, panel, panels, side_legend, text
+from flatscvi.pl._style import MAX_PANELS, PALETTE, category_colours, panel, panels, side_legend, text, time_axis
 from flatscvi.prediction import Band
 
-MAX_PANELS = 24
 _CURVES = {
     "−ELBO": ["elbo_train", "elbo_validation"],
     "Flatness penalty": ["flatness_penalty_train", "flatness_penalty_validation"],
@@ -109,7 +108,9 @@ def gene_trends(
                 axes.fill_between(table.index, band.low[gene], band.high[gene], color=colours[name], alpha=0.2, lw=0)
             if name in dots:
                 axes.plot(dots[name][gene], "o", color=colours[name], markersize=4)
-        axes.set(title=text(gene), xlabel="time", ylabel="mean count", ylim=(0, 1.08 * axes.dataLim.ymax or 1))
+        axes.set(
+            title=text(gene), xlabel=time_axis(table), ylabel="mean count", ylim=(0, 1.08 * axes.dataLim.ymax or 1)
+        )
     if len(lines) > 1:
         side_legend(grid[min(len(grid), 4) - 1], {name: colours[name] for name in lines})
     return grid
@@ -184,7 +185,7 @@ def arms(comparison: pd.DataFrame, ax: Any = None) -> list[Axes]:
             faces = ["white" if np.isnan(high) else colours[arm] for high in rows["high"]]
             axes.scatter(x, y, s=18, facecolors=faces, edgecolors=[colours[arm]], zorder=3)
         title, unit = (f"Fate {text(feature)}", "share") if key == "fate" else (text(feature), "count")
-        axes.set(title=title, xlabel="time", ylabel=f"{unit}, arm − reference")
+        axes.set(title=title, xlabel=time_axis(comparison), ylabel=f"{unit}, arm − reference")
     side_legend(grid[min(len(grid), 4) - 1], colours, "arm")
     return grid
 

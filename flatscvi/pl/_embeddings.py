@@ -1,7 +1,7 @@
 """Plots over an embedding.
 
 ``basis`` is an ``obsm`` key, with or without its ``X_``; by default the latent's principal components are shown.
-``color`` is an ``obs`` column.
+``color`` is an ``obs`` column or a gene.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from scipy.ndimage import gaussian_filter
 
 from flatscvi import _keys
 from flatscvi._checks import one_of
-from flatscvi.pl._style import panel, panels, text
+from flatscvi.pl._style import MAX_PANELS, panel, panels, text
 from flatscvi.pl._view import View
 
 _FLAT_VALUES = {
@@ -33,16 +33,20 @@ def embedding(
     basis: str | None = None,
     latent_key: str | None = None,
     ax: Axes | None = None,
+    *,
+    on_data: bool = False,
 ) -> Axes:
-    """Plot the cells in two dimensions, coloured by an ``obs`` column.
+    """Plot the cells in two dimensions, coloured by an ``obs`` column or a gene.
+
+    A subset of the data that a flow was set up with keeps the whole's axes and colours.
 
     Parameters
     ----------
     adata
         The cells. At most 30,000 random ones are drawn.
     color
-        The ``obs`` column that colours the cells. By default they are grey. Categories keep the colours that scanpy has
-        stored in ``uns[f"{color}_colors"]``.
+        The ``obs`` column or the gene that colours the cells. By default they are grey. Categories keep the colours
+        that scanpy has stored in ``uns[f"{color}_colors"]``. Counts are shown as log(1 + counts per 10,000).
     basis
         The ``obsm`` key of the embedding, with or without its ``X_``, such as ``"umap"``. By default the latent space's
         first two principal components are shown, on which straight lines stay straight. On any other embedding, paths
@@ -51,6 +55,8 @@ def embedding(
         The ``obsm`` key of the latent space. By default it is the one that a flow was last set up with.
     ax
         The axes to draw on. By default a new figure is made.
+    on_data
+        Name the categories where they lie, instead of in a legend.
 
     Returns
     -------
@@ -63,7 +69,7 @@ def embedding(
     'latent PC 1'
     >>> ax = pl.embedding(adata, color="day", basis="true_state")
     """
-    View(adata, basis, latent_key).draw(ax := panel(ax), color)
+    View(adata, basis, latent_key).draw(ax := panel(ax), color, on_data=on_data)
     return ax
 
 
@@ -122,7 +128,7 @@ def geodesics(
     curves
         The result of :meth:`flatscvi.FlatSCVI.get_geodesic`, pairs × points × latent dimensions.
     color
-        The ``obs`` column that colours the cells. By default they are grey.
+        The ``obs`` column or gene that colours the cells. By default they are grey.
     basis, latent_key
         The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
     ax
@@ -160,7 +166,7 @@ def velocity(
     adata
         The cells. At most 30,000 random ones are drawn.
     color
-        The ``obs`` column that colours the cells. By default they are grey.
+        The ``obs`` column or gene that colours the cells. By default they are grey.
     basis, latent_key
         The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
     velocity_key
@@ -214,7 +220,7 @@ def paths(
     trajectories
         The result of :meth:`flatscvi.LatentFlowModel.get_trajectories`, times × cells × latent dimensions.
     color
-        The ``obs`` column that colours the cells. By default they are grey.
+        The ``obs`` column or gene that colours the cells. By default they are grey.
     basis, latent_key
         The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
     max_paths
@@ -244,7 +250,7 @@ def predicted(
     latent_key: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot predicted cells, in red, over the real ones.
+    """Plot predicted cells, as black rings, over the real ones.
 
     Parameters
     ----------
@@ -253,7 +259,7 @@ def predicted(
     prediction
         The result of :func:`flatscvi.tl.predict`. At most 2,000 of its cells are drawn.
     color
-        The ``obs`` column that colours the real cells. By default they are grey.
+        The ``obs`` column or gene that colours the real cells. By default they are grey.
     basis, latent_key
         The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`. Only ``adata``
         needs the embedding; both need the latent space.
@@ -269,14 +275,14 @@ def predicted(
     >>> prediction = tl.predict(flow, vae, time=3.5, n_cells=100)
     >>> ax = pl.predicted(adata, prediction, color="day")
     >>> ax.get_title()
-    'Cells predicted for time 3.5 (red)'
+    'Cells predicted for time 3.5 (○)'
     """
     view, ax = View(adata, basis, latent_key), panel(ax)
     view.draw(ax, color, alpha=0.5)
     shown = prediction.obsm[view.latent_key][:: 1 + prediction.n_obs // 2000]
-    ax.scatter(*view.place(shown).T, color="#d7191c", edgecolor="white", linewidths=0.2, s=9, rasterized=True)
+    ax.scatter(*view.place(shown).T, facecolor="none", edgecolor="black", linewidths=0.5, s=11, rasterized=True)
     times = ", ".join(f"{t:g}" for t in np.unique(prediction.obs[_keys.PREDICTED_TIME]))
-    ax.set_title(f"Cells predicted for time {times} (red)")
+    ax.set_title(f"Cells predicted for time {times} (○)")
     return ax
 
 
@@ -297,7 +303,7 @@ def fates(
     probabilities
         The result of :func:`flatscvi.tl.fate_probabilities`. Its rows are matched to the cells by name.
     fates
-        The fates to show, among the columns of ``probabilities``. By default the 8 commonest, by mean probability.
+        The fates to show, among the columns of ``probabilities``. By default all, or the 24 commonest.
     basis, latent_key
         The embedding to draw on, and the ``obsm`` key of the latent space, as in :func:`embedding`.
     ax
@@ -315,7 +321,7 @@ def fates(
     ['Becomes A', 'Becomes B']
     """
     view, table = View(adata, basis, latent_key), _per_cell(adata, probabilities)
-    commonest = table.columns[table.mean().rank(ascending=False, method="first") <= 8]
+    commonest = table.columns[table.mean().rank(ascending=False, method="first") <= MAX_PANELS]
     shown = list(commonest if fates is None else np.atleast_1d(np.asarray(fates, dtype=object)))
     for axes, fate in zip(grid := panels(ax, len(shown)), shown, strict=True):
         one_of("fates", fate, list(table))

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from flatscvi import _keys
 from flatscvi._checks import obs_column
-from flatscvi.pl._style import panels, text
+from flatscvi.pl._style import panels, text, time_axis
 from flatscvi.pl._view import View
 
 MAX_CELLS, MAX_SAMPLES = 5000, 40
@@ -64,7 +64,7 @@ def query(
     view.draw(left)
     dots = left.scatter(*xy[~novel].T, c=shown["time"][~novel], s=9, linewidths=0, rasterized=True)
     left.scatter(*xy[novel].T, marker="x", color=NOVEL, s=12, linewidths=0.7, rasterized=True)
-    left.figure.colorbar(dots, ax=left, shrink=0.7, label="time")
+    left.figure.colorbar(dots, ax=left, shrink=0.7, label=time_axis(table))
     left.set_title(f"The query over the reference ({table['novel'].mean():.0%} novel, in red)")
 
     order = (
@@ -82,5 +82,5 @@ def query(
         for x, marker, is_drawn in ((time, "o", True), (first, "<", np.isinf(low)), (last, ">", np.isinf(high))):
             right.plot([x] * int(is_drawn), [k] * int(is_drawn), marker, color="black")
     right.set_yticks(range(len(order)), map(text, order.index))
-    right.set(xlabel="time", ylim=(len(order), -1), title="Each sample's time, over its cells'")
+    right.set(xlabel=time_axis(table), ylim=(len(order), -1), title="Each sample's time, over its cells'")
     return [left, right]

@@ -10,11 +10,12 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
-from flatscvi.pl._style import category_colours, panel, side_legend, text
+from flatscvi.pl._style import OUTLINED, category_colours, panel, side_legend, text, time_ticks
 
 GAP = 0.12  # between a column's clusters, in all
 BAR = 0.06
 ABSENT = "#444444"
+LINE = 0.03  # the height that a name takes
 
 
 def sankey(
@@ -51,11 +52,8 @@ def sankey(
     >>> tables = tl.cluster_flows(flow, "cell_type")
     >>> ax = pl.sankey(tables, adata, color="cell_type")
     """
-    ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 4.6)), list(tables.values())
-    leaving = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]
-    arriving = [t.groupby("to", sort=False)["later_share"].sum() for t in frames]
-    inner = [out.combine_first(into) for out, into in zip(leaving[1:], arriving, strict=False)]
-    sizes = [leaving[0], *inner, arriving[-1]]
+    ax, frames = panel(ax, (float(np.clip(3 + 0.8 * len(tables), 7, 14)), 5.4)), list(tables.values())
+    sizes = cluster_sizes(frames)
     colours = category_colours([name for column in sizes for name in column.index[column > 0]], adata, color)
     absent = {name: ABSENT for column in sizes for name in column.index if name not in colours}  # lost, new or missed
     colours |= absent
@@ -84,10 +82,38 @@ def sankey(
         ax.bar(k, column, 2 * BAR, bottom, color=[colours[name] for name in column.index])
     for (k, name), y in tips.items():
         ax.text(k, y, text(name), ha="center", va="top", fontsize="x-small", color=ABSENT)
+    named = _name_nodes(ax, sizes, bottoms)
 
-    times: list[Any] = [*(start for start, _ in tables), list(tables)[-1][1]]
-    ticks = range(0, len(times), 1 + len(times) // 20)
-    ax.set_xticks(ticks, [text(float(f"{times[k]:.4g}")) for k in ticks])
-    ax.set(xlabel="time point", yticks=[], ylabel="share of cells", ylim=(1.01 + GAP + 0.03 * bool(absent), -0.01))
-    side_legend(ax, {name: colours[name] for name in shown if name not in absent}, color)
+    time_ticks(ax, times_of(tables), frames[0])
+    ax.set(yticks=[], ylabel="share of cells", ylim=(1.01 + GAP + 0.03 * bool(absent), -0.01))
+    if unnamed := {name: colours[name] for name in shown if name not in absent and name not in named}:
+        side_legend(ax, unnamed, "too small to name")
     return ax
+
+
+def _name_nodes(ax: Axes, sizes: list[pd.Series], bottoms: list[pd.Series]) -> set:
+    """Name the nodes of the first and last columns, and any other cluster where it is largest, as room allows."""
+    last, named, taken = len(sizes) - 1, set(), list[tuple[int, float]]()
+    nodes = [(k, name, size) for k, column in enumerate(sizes) for name, size in column.items() if size > 0]
+    for k, name, size in sorted(nodes, key=lambda node: (0 < node[0] < last or node[2] < LINE / 3, -node[2])):
+        y, is_wanted = bottoms[k][name] + size / 2, name not in named or (k in (0, last) and size >= LINE / 3)
+        if is_wanted and all(abs(k - at) > last / 12 or abs(y - other) >= LINE for at, other in taken):
+            x, side = (k - 2 * BAR, "right") if k == 0 else (k + 2 * BAR, "left")
+            ax.text(x, y, text(name), ha=side, va="center", fontsize="small", path_effects=OUTLINED)
+            named.add(name)
+            taken.append((k, y))
+    ax.set_xlim(-0.12 * last - 0.1, 1.12 * last + 0.1)
+    return named
+
+
+def times_of(tables: Mapping[tuple[float, float], pd.DataFrame]) -> list[float]:
+    """Return the time points of some intervals."""
+    return [*(start for start, _ in tables), list(tables)[-1][1]]
+
+
+def cluster_sizes(frames: list[pd.DataFrame]) -> list[pd.Series]:
+    """Return each time point's shares of the clusters."""
+    leaving = [t.groupby("from", sort=False)["earlier_share"].sum() for t in frames]
+    arriving = [t.groupby("to", sort=False)["later_share"].sum() for t in frames]
+    inner = [out.combine_first(into) for out, into in zip(leaving[1:], arriving, strict=False)]
+    return [leaving[0], *inner, arriving[-1]]

@@ -32,6 +32,8 @@ class Findings:
     question: Question | None = None
     reference: Any = None
     holdout: pd.DataFrame | None = None
+    genes: Any = None  # whose trends were asked for
+    flows: dict | None = None  # between clusters, in the reference arm
     fates: pd.DataFrame | None = None  # of every cell: NaN after the end time
     fates_sd: pd.DataFrame | None = None
     drivers: pd.DataFrame | None = None
@@ -39,6 +41,18 @@ class Findings:
     knock_outs: pd.DataFrame | None = None
     comparison: pd.DataFrame | None = None
     fate_scores: tl.HoldoutSummary | None = None
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The arguments that ask for these fates, in the reference arm."""
+        return vars(self.question) | {"condition": self.reference}
+
+    @property
+    def significant(self) -> pd.DataFrame:
+        """The drivers that speak for a fate, best first."""
+        if self.drivers is None:
+            return pd.DataFrame(columns=["fate", "gene"])
+        return self.drivers.query("qvalue < 0.05 and correlation > 0")
 
     @classmethod
     def collect(
@@ -61,6 +75,7 @@ class Findings:
         if question is None:
             return found
         rows = flow.experiment.rows_until(question.end_time)
+        found.flows = tl.cluster_flows(flow, question.cluster_key, reference, question.diffusion)
 
         def for_all(table: pd.DataFrame) -> pd.DataFrame:
             return table.set_axis(rows).reindex(range(len(cells.time))).set_axis(cells.index)
@@ -68,6 +83,7 @@ class Findings:
         fates = tl.fate_probabilities(flow, **vars(question), n_resamples=n_resamples)
         found.fates, found.fates_sd = (for_all(fates), None) if n_resamples is None else map(for_all, fates[:2])
         if driver_options:  # there are none without counts
+            found.genes = next(iter(driver_options.values()))["gene_list"]
             tables = {
                 name: tl.driver_genes(flow, vae, modality=name, **vars(question) | own)
                 for name, own in driver_options.items()

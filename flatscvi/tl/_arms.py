@@ -11,7 +11,7 @@ from scipy import stats
 from flatscvi._checks import as_level, one_of
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow, Lineage, shares
-from flatscvi.tl._models import observed_of
+from flatscvi.tl._models import observed_of, time_label, timed
 from flatscvi.tl._outcomes import Fates
 
 MIN_SAMPLES = 3
@@ -65,7 +65,8 @@ def _compare(
         }
     if not tables:
         raise ValueError(f"No other arm was sampled at any of the times of {reference!r}, so none can be compared.")
-    return pd.concat(tables, names=["condition", "time"]).reset_index().assign(reference=reference)
+    table = pd.concat(tables, names=["condition", "time"]).reset_index().assign(reference=reference)
+    return timed(table, time_label(flow))
 
 
 def _check_arms(flow: Flow, reference: Any) -> None:

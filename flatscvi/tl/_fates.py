@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from flatscvi.lineage import Flow, shares
-from flatscvi.tl._models import cells_until, clusters
+from flatscvi.tl._models import cells_until, clusters, time_label, timed
 from flatscvi.tl._outcomes import LOST, MISSED, NEW, Fates, beside
 from flatscvi.tl._spread import with_spread
 
@@ -154,7 +154,7 @@ def cluster_flows(
     come from ``"new"``. A type that one time point lacks and a later one has goes to, and comes from, ``"missed"``.
     """
     labels, lineage = clusters(flow, cluster_key), flow.get_lineage(condition, diffusion=diffusion, seed=seed)
-    course, flows = lineage.course, {}
+    course, flows, label = lineage.course, {}, time_label(flow)
     lost, new, missed = (beside(labels.categories, word) for word in (LOST, NEW, MISSED))
 
     def steps(k: int, other: int, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -168,5 +168,5 @@ def cluster_flows(
         pairs = pd.MultiIndex.from_product([[*earlier, missed, new], [*later, missed, lost]], names=["from", "to"])
         table = pairs.to_frame(index=False).assign(earlier_share=onward.ravel(), later_share=back.ravel())
         is_needed = np.pad(np.ones((len(earlier), len(later)), bool), (0, 2)) | (onward + back > 0)
-        flows[segment.start, segment.end] = table[is_needed.ravel()].reset_index(drop=True)
+        flows[segment.start, segment.end] = timed(table[is_needed.ravel()].reset_index(drop=True), label)
     return flows

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flatscvi import experiment
+from flatscvi import _keys, experiment
 from flatscvi.experiment import Decoder, Join, all_counts
 from flatscvi.lineage import Flow
 from flatscvi.prediction import Observed, Panel
@@ -47,3 +47,15 @@ def cells_until(flow: Flow, end_time: float | None, condition: Any) -> np.ndarra
 def clusters(flow: Flow, key: str) -> pd.Categorical:
     """Return a column of labels for the flow's cells."""
     return experiment.clusters(flow.experiment, flow.adata, key)
+
+
+def time_label(flow: Flow) -> str:
+    """Return what a plot calls the time axis: by the labels' unit, ``uns["time_unit"]``, or else the column's name."""
+    unit = flow.experiment.axis.unit or getattr(flow.adata, "uns", {}).get(_keys.TIME_UNIT)
+    return f"time ({unit})" if unit else str(flow.experiment.keys.time_key)
+
+
+def timed(table: pd.DataFrame, label: str) -> pd.DataFrame:
+    """Return a frame that tells the plots what to call its time axis."""
+    table.attrs[_keys.TIME_LABEL] = label
+    return table

@@ -15,7 +15,7 @@ from flatscvi._progress import if_slow
 from flatscvi.experiment import Decoder, read_labels, read_latent
 from flatscvi.lineage import Flow, shares
 from flatscvi.query import Clock, Reader
-from flatscvi.tl._models import check_order, clusters, joined
+from flatscvi.tl._models import check_order, clusters, joined, time_label, timed
 from flatscvi.tl._outcomes import Fates, beside, without_unused
 
 SAMPLE_COLUMNS = ["sample_time", "sample_low", "sample_high"]
@@ -76,7 +76,7 @@ def map_query(
 
     Examples
     --------
-    >>> query = adata[adata.obs["day"] == 5, ::-1].copy()
+    >>> query = adata[adata.obs["day"] == 5, 5:].copy()
     >>> table = tl.map_query(flow, vae, query, "cell_type")
     >>> bool(table["sample_low"].iloc[0] < 5 < table["sample_high"].iloc[0])
     True
@@ -120,4 +120,4 @@ def map_query(
     for name, column in added.items():
         table[beside(table, name)] = column
     query.obsm[_keys.MAPPED] = z.astype(np.float32)
-    return table.set_axis(query.obs_names)
+    return timed(table.set_axis(query.obs_names), time_label(flow))

@@ -10,7 +10,7 @@ from flatscvi._checks import as_list, one_of, whole
 from flatscvi.experiment import Decoder
 from flatscvi.lineage import Flow
 from flatscvi.prediction import Band, Members, Panel, Trend, observe
-from flatscvi.tl._models import clusters, joined, observed_of
+from flatscvi.tl._models import clusters, joined, observed_of, time_label, timed
 from flatscvi.tl._outcomes import Fates
 
 
@@ -179,7 +179,7 @@ def gene_trends(
     grid = np.unique([course.check(flow.experiment.axis.resolve(time), extrapolate) for time in times])
 
     def frame(values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values[:, panel.asked], pd.Index(grid, name="time"), panel.names)
+        return timed(pd.DataFrame(values[:, panel.asked], pd.Index(grid, name="time"), panel.names), time_label(flow))
 
     return frame(trend.means(grid)) if level is None else Band(*map(frame, trend.band(grid, level)))
 

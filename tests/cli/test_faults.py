@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Run the command on some data, briefly and with a stand-in for the report, and return its status."""
-    monkeypatch.setattr(_run, "render", lambda *_: "")
+    monkeypatch.setattr(_run, "page", lambda *_: "")
 
     def command(adata, *words, out="out"):
         if isinstance(adata, ad.AnnData):

@@ -18,7 +18,7 @@ def test_a_run_on_an_h5mu_file_answers_for_each_modality(tmp_path, capsys):
     assert read_data(out / "results.h5mu").obsm["fate_probabilities"].shape[0] == 600
     best = pd.read_csv(out / "drivers.csv").query("fate == 'A' and rank == 1").set_index("modality")["gene"]
     assert whole["rna"].var["driver"][best["gex"]] == whole["atac"].var["driver"][best["open"]] == "A"
-    assert "A (open)" in (out / "report.html").read_text(encoding="utf-8")
+    assert " in open)</span>" in (out / "report.html").read_text(encoding="utf-8")
 
     for name in ("cells.h5mu", "means.csv"):
         assert command("predict", out, "--time", 4, 6, "--n-cells", 50, "--out", tmp_path / name, "--debug") == 0

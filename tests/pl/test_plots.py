@@ -66,3 +66,34 @@ def test_two_samples_of_one_population_are_drawn_the_same_way_up():
     z = rng.normal(size=(6000, 6)) * [4, 2, 1, 1, 1, 1] @ np.linalg.qr(rng.normal(size=(6, 6)))[0]
     views = [View(as_cells(part, 0), None, "X_flatscvi").place(z) for part in np.split(z, 10)]
     assert all(np.abs(view - views[0]).mean() < 0.5 for view in views)
+
+
+def test_a_subset_keeps_the_wholes_axes_and_colours(trained):
+    adata, drawn = trained[0], []
+    for part in (adata, adata[adata.obs["cell_type"] == "B"].copy()):
+        ax = pl.embedding(part, "cell_type")
+        dots = ax.collections[0]
+        drawn.append(
+            {(*xy.round(4), to_hex(c)) for xy, c in zip(dots.get_offsets().data, dots.get_facecolors(), strict=True)}
+        )
+        drawn.append(ax.get_xlim() + ax.get_ylim())
+    assert drawn[2] < drawn[0] and np.allclose(drawn[1], drawn[3])
+
+
+def test_a_gene_is_drawn_log_normalised_and_growth_around_zero(trained):
+    adata = trained[0].copy()
+    counts = adata.X.toarray()
+    shown = pl.embedding(adata, "gene_3").collections[0].get_array()
+    assert np.allclose(np.sort(shown), np.sort(np.log1p(1e4 * counts[:, 3] / counts.sum(axis=1))), atol=1e-4)
+    adata.obs["growth_rate"] = np.linspace(-0.1, 1, adata.n_obs)
+    assert sum(pl.embedding(adata, "growth_rate").collections[0].get_clim()) == 0
+
+
+def test_the_tree_and_the_sankey_name_what_comes_from_what(trained):
+    adata, _, flow = trained
+    flows = tl.cluster_flows(flow, "cell_type")
+    ax = pl.lineage_tree(flows, adata, "cell_type")
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert {(names[a.xyann[1]], names[a.xy[1]]) for a in ax.texts} == {("progenitor", "A"), ("progenitor", "B")}
+    assert {label.get_text() for label in pl.sankey(flows).texts} == {"progenitor", "A", "B"}
+    assert ax.get_xlabel().startswith("time (days)")
