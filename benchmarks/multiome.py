@@ -62,7 +62,8 @@ def peer_counts(module, z: np.ndarray, spread: np.ndarray, modality: str, depth:
     z, zeros = torch.tensor(z + spread * rng.normal(size=z.shape)).float(), torch.zeros(len(z), 1)
     if isinstance(module, scvi.module.MULTIVAE):
         found = module.generative(z, z, zeros.long(), libsize_expr=zeros)
-        mean, theta = (found["p"], None) if modality == "atac" else (found["px_scale"], found["px_r"])
+        is_open = found["p"] * module.region_factors.sigmoid()
+        mean, theta = (is_open, None) if modality == "atac" else (found["px_scale"], found["px_r"])
     else:
         found = module.generative(z, zeros + 1, zeros.long(), zeros.long())
         py, mean, theta = found["py_"], found["px_"]["scale"], found["px_"]["r"]

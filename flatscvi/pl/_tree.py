@@ -20,7 +20,7 @@ def _parents(frames: list[pd.DataFrame], onsets: pd.Series) -> dict[Any, pd.Seri
     found = {}
     for name, onset in onsets.items():
         steps = pd.concat([frames[0][:0], *frames[:onset]])
-        inflow = steps[(steps["to"] == name) & (steps["from"] != name)].groupby("from", sort=False)["later_share"].sum()
+        inflow = steps[steps["to"] == name].groupby("from", sort=False)["later_share"].sum()
         inflow = (inflow / inflow.sum()).sort_values(ascending=False)
         found[name] = inflow[(inflow >= LEAST_PARENT) & inflow.index.isin(onsets.index[onsets < onset])]
     return found

@@ -53,10 +53,9 @@ class Figures(dict[str, str]):
         ax.figure.axes[-1].set_ylabel("time")
         self["velocity"], self["flow"] = _image(ax), _image(pl.history(flow.history))
         if flow.dynamics.grows:
-            cells.obs[_keys.GROWTH_RATE] = flow.experiment.evaluate_cells(
-                flow.dynamics.growth_rate, np.arange(cells.n_obs)
-            )
-            self["growth"] = _image(pl.embedding(cells, _keys.GROWTH_RATE, basis))
+            rates = flow.experiment.evaluate_cells(flow.dynamics.growth_rate, np.arange(cells.n_obs))
+            cells.obs[_keys.GROWTH_RATE] = rates
+            self["growth"] = _image(pl.embedding(cells, _keys.GROWTH_RATE, basis)) if rates.any() else ""
         widest = max(flow.experiment.course(arm).segments, key=lambda segment: segment.gap)
         z = flow.sample(midway := float(f"{widest.start + widest.gap / 2:.6g}"), n_cells=500, condition=arm)
         prediction = AnnData(obs={_keys.PREDICTED_TIME: np.full(len(z), midway)}, obsm={_keys.LATENT: z})
