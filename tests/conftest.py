@@ -4,12 +4,14 @@ from pathlib import Path
 import matplotlib
 import pytest
 import scvi
+import torch
 from fitting import fit_flow, fit_vae
 from hypothesis import settings
 
 from flatscvi import datasets
 
 matplotlib.use("Agg")
+torch.set_num_threads(1)  # so that seeded training, and the processes of `holdout`, don't depend on the cores
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

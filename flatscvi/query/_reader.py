@@ -55,6 +55,15 @@ class Reader:
             found.append(self._join.model.encode(np.where(has, counts, drawn)))
         return np.mean(found[-2:], axis=0)
 
+    def _misfit(self, z: np.ndarray, counts: np.ndarray, means: np.ndarray, has: np.ndarray) -> np.ndarray:
+        """Return each cell's mean over its modalities, so that a few deeply counted proteins don't decide alone."""
+        scores = np.full((len(self._parts), len(z)), np.nan)
+        for found, features in zip(scores, np.split(np.arange(len(has)), self._edges), strict=True):
+            own, expected = (values[:, features[has[features]]] for values in (counts, means))
+            cells = own.any(axis=1)
+            found[cells] = misfit(z[cells], own[cells], expected[cells])
+        return np.nanmean(scores, axis=0)
+
     def _reference_misfit(self, n_cells: int) -> np.ndarray:
         """Return that of the reference's cells, in the query's genes, judged ``n_cells`` at a time."""
         cells, has = self._rng.permutation(len(self._join.cells.z))[: self._chunk], self._has
@@ -62,7 +71,7 @@ class Reader:
         cells, counts = cells[counts @ has > 0], counts[counts @ has > 0]
         means = self._decode(z := self._join.cells.z[cells], counts, has, self._join.covariates_of(cells))
         parts = np.array_split(np.arange(len(cells)), max(1, len(cells) // n_cells))
-        return np.concatenate([misfit(z[part], counts[part][:, has], means[part][:, has]) for part in parts])
+        return np.concatenate([self._misfit(z[part], counts[part], means[part], has) for part in parts])
 
     def read(self, samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Return all the samples' latent points, which are NaN without counts, and which cells fit badly."""
@@ -92,4 +101,4 @@ class Reader:
             means = self._decode(z := self._encode(counts, has), counts, has)
             if (is_padding := has & ~counts.any(axis=0) & (means.sum(axis=0) > UNSEEN_COUNTS)).any():
                 means = self._decode(z := self._encode(counts, has := has & ~is_padding), counts, has)
-            yield rows, z, misfit(z, counts[:, has], means[:, has])
+            yield rows, z, self._misfit(z, counts, means, has)

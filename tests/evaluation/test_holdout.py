@@ -156,3 +156,11 @@ def test_the_verdict_can_be_unwelcome(flat, phrases):
         pd.DataFrame(rows, columns=["time", "group", "method", "seed", "space", "metric", "value"])
     )
     assert all(phrase in summary.verdict for phrase in phrases)
+
+
+@pytest.mark.slow
+def test_processes_give_the_table_that_one_does_from_backed_data(small, tmp_path):
+    small.write_h5ad(tmp_path / "data.h5ad")
+    options = {"methods": ["flat", "nbvae", "mixture"], "train_kwargs": {"max_epochs": 2}, "progress": False}
+    shared = tl.holdout(ad.read_h5ad(tmp_path / "data.h5ad", backed="r"), "day", n_jobs=2, **options)
+    pd.testing.assert_frame_equal(shared, tl.holdout(small, "day", n_jobs=1, **options), atol=1e-3)
