@@ -1,24 +1,23 @@
 """Placing a new sample on a saved run."""
 
-import json
 from argparse import Namespace
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from flatscvi import _keys, pl, tl
+from flatscvi import pl, tl
 from flatscvi._checks import obs_column
 from flatscvi._io import staged, write_csv
 from flatscvi.cli import _flags
 from flatscvi.cli._output import MAP_FILES, say
-from flatscvi.cli._saved import load_run
+from flatscvi.cli._saved import load_run, saved_flags
 from flatscvi.report import basis_or_umap, find_basis
 
 
 def place(args: Namespace) -> None:
     """Write each query cell's time and fates, each sample's time, and a plot."""
     query, (flow, vae) = _flags.open_data(args), load_run(args)
-    basis = find_basis(flow.adata, args.basis or json.loads(str(flow.adata.uns.get(_keys.RUN, "{}"))).get("basis"))
+    basis = find_basis(flow.adata, args.basis or saved_flags(flow).get("basis"))
     chosen = _flags.population(flow.experiment, args)
     question = _flags.question(flow.experiment, flow.adata, chosen["condition"], args)
     options = {name: getattr(args, name) for name in ("sample_key", "layer", "level", "seed")}

@@ -21,13 +21,13 @@ def predict(args: Namespace) -> None:
     flow, vae = load_run(args)
     if vae is None:
         raise ValueError(f"{args.run} was run on an embedding, which nothing decodes into genes. Run it with --model.")
-    known = list(as_decoder(vae).modalities)
+    known = list((decoder := as_decoder(vae)).modalities)
     if args.out.suffix == ".h5mu" and not known:
         raise ValueError(f"{args.run} was run on an AnnData. Let --out name an .h5ad file.")
     modalities: list = [_flags.named(args.modality, known, "--modality")] if args.modality else known
     modalities = modalities[: 1 if args.genes or args.out.suffix == ".h5ad" else None] or [None]
     options = _flags.population(flow.experiment, args) | {
-        "transform_batch": _flags.named(args.transform_batch, as_decoder(vae).batches, "--transform-batch"),
+        "transform_batch": _flags.named(args.transform_batch, decoder.batches, "--transform-batch"),
         "extrapolate": args.extrapolate,
         "gene_list": _flags.genes(args.genes, getattr(part_of(flow.adata, modalities[0]), "var_names", [])),
         "seed": args.seed,
@@ -76,7 +76,7 @@ def _means(
     tables = {}
     for name in modalities:
         band = tl.gene_trends(flow, vae, modality=name, **options)
-        for time, means in band.mean.iterrows():
+        for time, means in band.mean.loc[times].iterrows():
             if means.isna().all():
                 raise ValueError(f"These cells were not seen on both sides of time {time:g}.")
             tables[name, time] = pd.DataFrame(

@@ -14,7 +14,7 @@ from flatscvi._io import staged
 from flatscvi.cli import _flags
 from flatscvi.cli._output import say
 from flatscvi.cli._parser import build_parser
-from flatscvi.cli._saved import load_run
+from flatscvi.cli._saved import load_run, saved_flags
 from flatscvi.experiment import Counts, Experiment, all_counts
 from flatscvi.expression import read_features
 from flatscvi.report import Findings, basis_or_umap, find_basis, render
@@ -66,7 +66,8 @@ def report(args: Namespace) -> None:
     """Ask a saved run what it was asked, but for the flags that are given now."""
     flow, vae = load_run(args)
     keys, given = flow.experiment.keys, {k: v for k, v in vars(args).items() if v is not None and v is not False}
-    saved = json.loads(str(flow.adata.uns.get(_keys.RUN, "{}")))
+    if not (saved := saved_flags(flow)) and args.cluster_key is None and _keys.FATES in flow.adata.obsm:
+        raise ValueError(f"{args.run} has fates, but did not record of which clusters. Name them with --cluster-key.")
     if args.cluster_key not in (None, saved.get("cluster_key")) or args.fates:  # they named the earlier clusters
         saved = {key: value for key, value in saved.items() if key not in ("fates", "versus")}
     defaults = build_parser().parse_args(

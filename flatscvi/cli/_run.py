@@ -102,8 +102,8 @@ def _write(findings: Findings, flow: LatentFlowModel, vae: Any, args: Namespace)
     adata.obs[_keys.TIME], adata.obsm[_keys.VELOCITY] = flow.experiment.cells.time, findings.velocity
     adata.uns.pop(_keys.COUNTS_LAYER, None)
     adata.uns.update({_keys.COUNTS_LAYER: args.layer} if args.layer else {})
-    if flow.dynamics.grows:
-        adata.obs[_keys.GROWTH_RATE] = flow.get_growth_rate()
+    if findings.growth_rate is not None:
+        adata.obs[_keys.GROWTH_RATE] = findings.growth_rate
     for key, frame in {_keys.FATES: findings.fates, _keys.FATES_SD: findings.fates_sd}.items():
         if frame is not None:
             adata.obsm[key] = frame.rename(columns=_flags.writable)

@@ -1,5 +1,6 @@
 """Opening saved models."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,7 @@ def load_vae(folder: Path, adata: AnnData, layer: str | None, accelerator: str) 
         with quietly():
             return FlatSCVI.load(folder, adata, accelerator=accelerator)
     adata, genes = part_of(adata, None), pd.Index(state["column_names"])
-    rows = np.arange(adata.n_obs)
-    counts = (None if layer else Counts.find(adata, rows, [own_layer, None, "counts"])) or Counts.checked(
-        adata, rows, layer
-    )
+    counts = Counts.for_model(adata, np.arange(adata.n_obs), layer, own_layer)
     if name != "FlatSCVI" or counts.layer != own_layer or not adata.var_names.equals(genes):
         adata = counts.as_anndata(genes, own_layer)
     with quietly():
@@ -48,3 +46,8 @@ def load_run(args: Namespace) -> tuple[LatentFlowModel, Any]:
         flow = LatentFlowModel.load(args.run / "flow", adata, accelerator=args.accelerator)
     layer = adata.uns.get(_keys.COUNTS_LAYER)
     return flow, load_vae(folder, adata, layer, args.accelerator) if (folder / "model.pt").exists() else None
+
+
+def saved_flags(flow: LatentFlowModel) -> dict[str, Any]:
+    """Return the flags that a run was given. One from before release 0.6.0 kept none."""
+    return json.loads(str(flow.adata.uns.get(_keys.RUN, "{}")))

@@ -8,12 +8,13 @@ from tqdm.auto import tqdm
 
 from flatscvi._counts import membership
 from flatscvi._neighbours import nearest
-from flatscvi.evaluation._summary import MARGIN, HoldoutSummary
+from flatscvi.evaluation._summary import HoldoutSummary, beats
 from flatscvi.experiment import NO_CLONE, Course, Experiment
 from flatscvi.lineage import shares
 
 MIN_CLONES = 10
 NEIGHBOURS = 30
+LEAST_GAIN = 1e-3  # in the Brier score, so that two methods that are nearly perfect are level
 SCORED_CELLS = 20_000  # of each time point
 WITH, WITHOUT = "flow", "without_barcodes"
 _WORDS = {
@@ -53,7 +54,7 @@ def _baselines(
     x, group, ended = experiment.x, experiment.group_codes, course.rows[fate[course.rows].any(axis=1)]
     found = {name: np.zeros_like(truth) for name in ("nearest_clones", "nearest_final", "composition")}
     for code, own in pd.Series(rows).groupby(group[rows]).indices.items():
-        final = ended[group[ended] == code]
+        final = ended[group[ended] == code] if code in group[ended] else ended
         found["nearest_final"][own] = _copied(x, final, fate[final], rows[own])
         found["composition"][own] = found["nearest_clones"][own] = fate[final].mean(axis=0)
         for now in pd.Series(own).groupby(experiment.cells.time[rows[own]]).agg(list).map(np.array):
@@ -130,18 +131,14 @@ def _summarise(found: dict[str, np.ndarray], truth: np.ndarray, cells: pd.DataFr
 
 
 def _verdict(by_clone: pd.DataFrame) -> str:
-    def beats(a: str, b: str) -> bool:
-        gain = by_clone[b] - by_clone[a]
-        return bool(gain.mean() > max(MARGIN * by_clone[b].mean(), 2 * gain.sem(), 1e-3))
-
     ratio, said = by_clone[WITH].mean() / by_clone.mean(), []
     for name, words in _WORDS.items():
-        if beats(WITH, name):
+        if beats(by_clone, WITH, name, LEAST_GAIN):
             said.append(f"better than {words} ({ratio[name]:.2f} of its error)")
         else:
             said.append(
                 f"worse than {words} ({ratio[name]:.2f} times its error)"
-                if beats(name, WITH)
+                if beats(by_clone, name, WITH, LEAST_GAIN)
                 else f"level with {words}"
             )
     return f"On {len(by_clone):,} hidden clones, the flow's fates are {'; '.join(said[:-1])}; and {said[-1]}."

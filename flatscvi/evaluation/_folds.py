@@ -69,9 +69,10 @@ class Fold:
         self.training = np.flatnonzero(cells.time[keep] != time)
         self.seen = self.training if self.strict else np.arange(keep.sum())
         self.targets: list[Target] = []
+        experiment = study.experiment.subset(keep)
         for name, one in (read_modalities(self._uns.get(_keys.MODALITIES)) or {None: None}).items():  # type: ignore[dict-item]
             own = self.counts if one is None else self.counts[:, one.span]
-            found = targets(study.experiment.subset(keep), time, study.extrapolate, name, np.diff(own.indptr) > 0)
+            found = targets(experiment, time, study.extrapolate, name, np.diff(own.indptr) > 0)
             self.targets += [replace(target, modality=name, counts=own) for target in found]
 
     def as_anndata(self, rows: np.ndarray) -> AnnData:

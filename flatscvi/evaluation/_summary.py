@@ -73,9 +73,10 @@ def summarize_holdout(results: pd.DataFrame) -> HoldoutSummary:
     return HoldoutSummary(pd.concat(tables, names=["group", "method"]), "\n".join(sentences))
 
 
-def _beats(by_seed: pd.DataFrame, a: str, b: str) -> bool:
-    gain = by_seed[b] - by_seed[a]
-    return bool(gain.mean() > max(MARGIN * abs(by_seed[b].mean()), 2 * np.nan_to_num(gain.sem())))
+def beats(scores: pd.DataFrame, a: str, b: str, least: float = 0.0) -> bool:
+    """Return whether column ``a`` is lower than ``b`` by the margin, by twice the standard error, and by ``least``."""
+    gain = scores[b] - scores[a]
+    return bool(gain.mean() > max(MARGIN * abs(scores[b].mean()), 2 * np.nan_to_num(gain.sem()), least))
 
 
 def _verdict(by_seed: pd.DataFrame, floor: float, coverage: pd.Series, is_last: bool) -> str:
@@ -89,7 +90,7 @@ def _verdict(by_seed: pd.DataFrame, floor: float, coverage: pd.Series, is_last: 
         base, words = "previous", "assuming that nothing changes"
     if base not in means:
         said.append(f"Add the method {base!r} to learn whether the model predicts anything.")
-    elif _beats(by_seed, main, base) and means[base] > floor:
+    elif beats(by_seed, main, base) and means[base] > floor:
         said.append(f"{main!r} beats {words}, at {max(means[main], 0) / means[base]:.2f} of its energy distance.")
     else:
         said.append(f"{main!r} is no better than {words}.")
@@ -99,8 +100,8 @@ def _verdict(by_seed: pd.DataFrame, floor: float, coverage: pd.Series, is_last: 
     if np.isfinite(coverage[main]):
         said.append(f"Its {LEVEL:.0%} intervals held {coverage[main]:.0%} of the genes' left-out means.")
     if {"flat", "nbvae"} <= set(means.index):
-        helped = _beats(by_seed, "flat", "nbvae")
+        helped = beats(by_seed, "flat", "nbvae")
         said.append(f"Against the plain NB-VAE, flattening {'helped' if helped else 'did not help'} here.")
-    if _beats(by_seed, best := means.idxmin(), main):
+    if beats(by_seed, best := means.idxmin(), main):
         said.append(f"The best method was {best!r}.")
     return " ".join(said)

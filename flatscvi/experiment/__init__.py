@@ -9,7 +9,15 @@ from flatscvi.experiment._experiment import Experiment
 from flatscvi.experiment._join import Join, all_counts
 from flatscvi.experiment._looks import note_looks, noted_look, principal_plane
 from flatscvi.experiment._match import check_embedding, clusters, in_held_order, locate, read_points, select
-from flatscvi.experiment._modalities import Modality, as_text, part_of, read_modalities, recognise, side_by_side
+from flatscvi.experiment._modalities import (
+    Modality,
+    as_text,
+    part_of,
+    read_modalities,
+    recognise,
+    rows_of_part,
+    side_by_side,
+)
 from flatscvi.experiment._observed import Counts
 from flatscvi.experiment._origin import correction_of, note_embedding
 from flatscvi.experiment._protocols import Decoder, Dynamics, SmoothDecoder
@@ -48,6 +56,7 @@ __all__ = [
     "read_modalities",
     "read_points",
     "recognise",
+    "rows_of_part",
     "select",
     "side_by_side",
     "strays",

@@ -111,9 +111,7 @@ class Join:
         """Return this modality's counts for each cell of any data, or None if it has no such modality."""
         if (part := _data_for(data, self.vae)) is None:
             return None
-        rows = rows_of_part(data, part)
-        usual = None if layer else Counts.find(part, rows, [self.vae.get_setup_arg("layer"), None, "counts"])
-        return usual or Counts.checked(part, rows, layer)
+        return Counts.for_model(part, rows_of_part(data, part), layer, self.vae.get_setup_arg("layer"))
 
     def _try(self, adata: Any) -> bool | None:
         """Return whether the VAE embeds this data's cells as the flow has them, or None if it can't tell."""

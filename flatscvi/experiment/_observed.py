@@ -42,6 +42,12 @@ class Counts:
             check_counts(adata, layer, allow_empty=_keys.MODALITY in adata.uns)
         return found or cls(adata, layer, rows)
 
+    @classmethod
+    def for_model(cls, adata: AnnData, rows: np.ndarray, layer: str | None, model_layer: str | None) -> Self:
+        """Return the ``layer`` that a user names or, without one, the counts where a model or custom has them."""
+        usual = None if layer else cls.find(adata, rows, [model_layer, None, "counts"])
+        return usual or cls.checked(adata, rows, layer)
+
     @property
     def genes(self) -> pd.Index:
         """The genes."""

@@ -12,7 +12,7 @@ from sklearn.neighbors import KNeighborsRegressor
 from flatscvi import _keys
 from flatscvi._checks import find_column, modalities_of, obs_column, points, some
 from flatscvi._counts import normalised, read_rows
-from flatscvi.experiment import Counts, noted_look, principal_plane
+from flatscvi.experiment import Counts, noted_look, principal_plane, rows_of_part
 from flatscvi.pl._style import OUTLINED, category_colours, side_legend, text
 
 MAX_DRAWN = 30_000
@@ -24,7 +24,7 @@ def _expression(adata: AnnData, gene: str, rows: np.ndarray) -> tuple[np.ndarray
     """Return a gene's values in some cells, and what they are. Only counts are normalised."""
     for part in list(modalities_of(adata).values()) or [adata]:
         if gene in part.var_names:
-            own = rows if part.obs_names.equals(adata.obs_names) else part.obs_names.get_indexer(adata.obs_names[rows])
+            own = rows_of_part(adata, part)[rows]
             place, counts = part.var_names.get_indexer_for([gene])[0], Counts.find(part, own, ["counts", None])
             if counts is None:
                 values, what = read_rows(part.X[:, [place]], np.maximum(own, 0)).toarray()[:, 0], gene

@@ -11,6 +11,7 @@ from anndata import AnnData
 
 from flatscvi import _keys, pl, tl
 from flatscvi.experiment import locate
+from flatscvi.pl._style import panels, text
 from flatscvi.report._findings import Findings
 from flatscvi.report._models import FlatDecoder
 from flatscvi.report._story import FEW_CELLS, Story
@@ -52,8 +53,7 @@ class Figures(dict[str, str]):
         ax = pl.velocity(cells, _keys.TIME, basis)
         ax.figure.axes[-1].set_ylabel("time")
         self["velocity"], self["flow"] = _image(ax), _image(pl.history(flow.history))
-        if flow.dynamics.grows:
-            rates = flow.experiment.evaluate_cells(flow.dynamics.growth_rate, np.arange(cells.n_obs))
+        if (rates := self._findings.growth_rate) is not None:
             cells.obs[_keys.GROWTH_RATE] = rates
             self["growth"] = _image(pl.embedding(cells, _keys.GROWTH_RATE, basis)) if rates.any() else ""
         widest = max(flow.experiment.course(arm).segments, key=lambda segment: segment.gap)
@@ -107,23 +107,20 @@ class Figures(dict[str, str]):
     def _trends(self, fates: list, best: pd.DataFrame) -> None:
         """Draw the genes that were asked for along the first lineages, or else each lineage's best driver."""
         findings, genes = self._findings, self._findings.genes
-        panels: list[tuple[Any, list]]
+        plots: list[tuple[Any, list]]
         if genes is not None and findings.drivers is not None:
             names = [name for name in genes if (findings.drivers["gene"] == name).any()][:MAX_TRENDS]
-            panels = [
+            plots = [
                 ({name: genes[name] for name in names} if isinstance(genes, dict) else names, fates[:MAX_LINEAGES])
             ]
         else:
             top = best.groupby("fate", sort=False)["gene"].first()
-            panels = [([top[fate]], [fate]) for fate in fates if fate in top.index][:MAX_TRENDS]
-        if not (n := sum(len(asked) * bool(lineages) for asked, lineages in panels)):
+            plots = [([top[fate]], [fate]) for fate in fates if fate in top.index][:MAX_TRENDS]
+        if not (n := sum(len(asked) * bool(lineages) for asked, lineages in plots)):
             return
         level = 0.9 if len(findings.flow.experiment.course(findings.reference).times) > 2 else None
-        rows, columns = -(-n // 4), min(n, 4)
-        grid = plt.subplots(
-            rows, columns, figsize=(3.3 * columns + 0.5, 2.6 * rows), layout="constrained", squeeze=False
-        )[1].ravel()
-        for place, (asked, lineages) in enumerate(panels):
+        grid = panels(None, n, (3.4, 2.6))
+        for place, (asked, lineages) in enumerate(plots):
             models, options = (findings.flow, findings.vae, asked), findings.asked
             trends = {
                 f: tl.gene_trends(*models, fate=f, times=25, n_cells=200, level=level, **options) for f in lineages
@@ -133,7 +130,5 @@ class Figures(dict[str, str]):
                 trends, observed, self._cells, options["cluster_key"], grid[place : place + len(asked)]
             )
             if len(lineages) == 1:
-                ax.set_title(f"{ax.get_title()}, towards {lineages[0]}".replace(r"\$", "$").replace("$", r"\$"))
-        for spare in grid[n:]:
-            spare.remove()
+                ax.set_title(f"{ax.get_title()}, towards {text(lineages[0])}")
         self["trends"] = _image(grid)

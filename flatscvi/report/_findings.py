@@ -29,6 +29,7 @@ class Findings:
     flow: TrainedFlow
     vae: Any  # a FlatDecoder, another model with a decoder, or None
     velocity: np.ndarray
+    growth_rate: np.ndarray | None = None
     question: Question | None = None
     reference: Any = None
     holdout: pd.DataFrame | None = None
@@ -70,6 +71,8 @@ class Findings:
         """Ask the trained models. Arms are compared with ``reference``."""
         cells, arms = flow.experiment.cells, flow.experiment.conditions
         found = cls(flow, vae, flow.get_velocity(), question=question, reference=reference, holdout=holdout)
+        if flow.dynamics.grows:
+            found.growth_rate = flow.get_growth_rate()
         if len(getattr(vae, "modalities", ())) > 1:
             found.timing = tl.feature_timing(flow, vae, condition=reference)
         if question is None:

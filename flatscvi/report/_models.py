@@ -23,6 +23,9 @@ class TrainedFlow(Flow, Trained, Protocol):
     def get_velocity(self) -> np.ndarray:
         """Return each cell's velocity."""
 
+    def get_growth_rate(self) -> np.ndarray:
+        """Return each cell's change in share."""
+
 
 @runtime_checkable
 class FlatDecoder(Decoder, Trained, Protocol):

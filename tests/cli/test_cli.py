@@ -53,12 +53,13 @@ def test_a_run_writes_models_results_and_a_report_that_predict_reads(tmp_path, c
     words = ["predict", out, "--time", 2, "P3", "--condition", "control", "--n-cells", 50, "--cluster-key", "cell_type"]
     assert command(*words, "--out", tmp_path / "p.h5ad") == 0
     assert ad.read_h5ad(tmp_path / "p.h5ad").obs["time"].value_counts().to_dict() == {2: 50, 4: 50}
-    words = ["predict", out, "--time", 2, 9, "--condition", "control", "--cluster-key", "cell_type", "--fate", "B"]
+    words = ["predict", out, "--time", 9, 2, "--condition", "control", "--cluster-key", "cell_type", "--fate", "B"]
     assert command(*words, "--out", tmp_path / "means.csv") == 1 and "`--extrapolate`" in capsys.readouterr().err
     assert command(*words, "--extrapolate", "--out", tmp_path / "means.csv") == 0
     models = LatentFlowModel.load(out / "flow", results), FlatSCVI.load(out / "vae", results)
     expected = tl.predict_expression(*models, 2, cluster_key="cell_type", fate=["B"], condition="control")
     assert np.allclose(pd.read_csv(tmp_path / "means.csv", index_col=["time", "gene"]).loc[2], expected)
+    assert pd.read_csv(tmp_path / "means.csv")["time"].unique().tolist() == [9, 2]
     assert list(models[1].time_residuals) == ["E18.5", "P3", "P7"]
 
 

@@ -1,6 +1,9 @@
+import shutil
+
+import anndata as ad
 import pytest
 
-from flatscvi import datasets
+from flatscvi import _keys, datasets
 from flatscvi._io import write_h5ad
 from flatscvi.cli import main
 
@@ -31,3 +34,11 @@ def test_the_report_is_drawn_again_as_it_was_or_with_other_clusters_and_genes(ru
     for files in (before, after):
         files[run / "report.html"] = files[run / "report.html"].split(b"Settings and versions")[0]
     assert after == before
+
+
+def test_a_run_that_kept_no_flags_does_not_lose_its_reports_fates(run, tmp_path, capsys):
+    old = shutil.copytree(run, tmp_path / "old")
+    del (results := ad.read_h5ad(old / "results.h5ad")).uns[_keys.RUN]
+    write_h5ad(results, old / "results.h5ad")
+    assert main(["report", str(old)]) == 1 and "--cluster-key" in capsys.readouterr().err
+    assert (old / "report.html").read_bytes() == (run / "report.html").read_bytes()

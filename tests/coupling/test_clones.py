@@ -89,6 +89,14 @@ def test_hidden_clones_show_whether_barcodes_helped(crossed):
         tl.score_fates(flow, "lineage")
 
 
+def test_a_group_with_no_cell_that_has_a_fate_is_scored_against_the_others_cells(crossed):
+    adata = crossed[0].copy()
+    adata.obs["gate"] = np.where((adata.obs["time"] < 2) & (np.arange(adata.n_obs) % 3 == 0), "early", "all")
+    flow = fit_flow(adata, clone_key="clone", couple_within="gate", max_epochs=1)
+    brier = tl.score_fates(flow, "lineage", n_folds=2, progress=False).table.loc["all", "brier"]
+    assert brier["composition"] == pytest.approx(0.5, abs=0.05) and np.isfinite(brier).all()
+
+
 def test_simulated_sisters_share_a_fate_and_leave_the_rest_as_it_was():
     obs = datasets.simulate(4000, 20, barcoded=0.5).obs
     assert obs["clone"].notna().mean() == pytest.approx(0.5, abs=0.03) and obs["clone"].value_counts().median() <= 3
