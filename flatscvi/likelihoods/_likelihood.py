@@ -14,7 +14,7 @@ class Likelihood(Protocol):
     has_dispersion: ClassVar[bool]  # whether it is made from log θ, or from nothing
 
     def negative_log_prob(self, logits: Tensor, batch: SparseBatch) -> Tensor:
-        """Return −log p(x | μ = l · softmax(logits)), summed over cells and genes."""
+        """Return −log p(x | μ = l · softmax(logits)) − log x!, summed over cells and genes."""
 
     def fisher_weights(self, mean: Tensor) -> Tensor:
         """Return the Fisher information about log μ."""

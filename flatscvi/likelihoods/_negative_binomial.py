@@ -18,7 +18,7 @@ class NegativeBinomial:
     has_dispersion: ClassVar[bool] = True
 
     def negative_log_prob(self, logits: Tensor, batch: SparseBatch) -> Tensor:
-        """Return −log p(x | μ = l · softmax(logits), θ), summed over cells and genes."""
+        """Return −log p(x | μ = l · softmax(logits), θ) − log x!, summed over cells and genes."""
         return _NegativeBinomialLoss.apply(logits, self.log_theta, batch)
 
     def fisher_weights(self, mean: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class NegativeBinomial:
 
 
 class _NegativeBinomialLoss(torch.autograd.Function):
-    """With r = μ/θ, −log p = (θ + x) log(1 + r) − x log r − log Γ(x + θ) + log Γ(θ) + log Γ(x + 1).
+    """With r = μ/θ, −log p − log x! = θ log(1 + r) + x log(1 + 1/r) − log Γ(x + θ) + log Γ(θ).
 
     Only θ log(1 + r) is left where x = 0, which is most entries. The gradient is written out, because autograd would
     pass over all cells × genes several times more:
@@ -56,27 +56,26 @@ class _NegativeBinomialLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, log_theta: Tensor, batch: SparseBatch) -> Tensor:
-        x, at = batch.counts, batch.cells * logits.shape[1] + batch.genes
+        x, at = batch.counts, batch.places(logits.shape[1])
         theta_at = at if log_theta.ndim == 2 else batch.genes
         theta, proportions = log_theta.exp(), logits.softmax(dim=-1)
         mean = proportions * batch.library_size
-        ratio = mean / theta
-        log_ratio_x = _take(ratio, at).clamp_min_(1e-30).log_()
-        log1p_ratio = ratio.log1p()
-        zeros_term = (log1p_ratio if log_theta.ndim == 2 else log1p_ratio.sum(dim=0)) * theta
-        shifted = x + _take(theta, theta_at)
-        gammas = torch.lgamma(x + 1) - torch.lgamma(shifted) + _take(torch.lgamma(theta), theta_at)
-        loss = zeros_term.sum() + (x * (_take(log1p_ratio, at) - log_ratio_x) + gammas).sum()
+        mean_x, theta_x = _take(mean, at), _take(theta, theta_at)
+        one_plus_ratio = torch.addcmul(theta.new_ones(()), mean, theta.reciprocal())
+        by_log_mean = _put(mean, at, mean_x - x).div_(one_plus_ratio)
 
-        by_log_mean = _put(mean, at, _take(mean, at) - x).div_(ratio.add_(1))
-        # Summed through a dense matrix, because a GPU's scattered sums differ from run to run.
-        digammas = _put(ratio.zero_(), at, _digamma(shifted) - _take(_digamma(theta), theta_at)).sum_to_size(
-            theta.shape
-        )
-        by_log_theta = zeros_term - theta * digammas - by_log_mean.sum_to_size(theta.shape)
+        # The digammas are summed through a dense matrix, because a GPU's scattered sums differ from run to run.
+        shifted = x + theta_x
+        digammas = _digamma(shifted).sub_(_take(_digamma(theta), theta_at))
+        brackets = one_plus_ratio.log_().view(-1).scatter_add_(0, at, digammas.neg()).view_as(mean)
+        weighted = theta * brackets.sum_to_size(theta.shape)
+        by_log_theta = weighted - by_log_mean.sum_to_size(theta.shape)
         by_logits = by_log_mean.addcmul_(proportions, by_log_mean.sum(dim=-1, keepdim=True), value=-1)
         ctx.save_for_backward(by_logits, by_log_theta)
-        return loss
+
+        at_counts = _take(torch.lgamma(theta), theta_at).sub_(shifted.lgamma_())
+        at_counts.addcmul_(x, theta_x.div(mean_x.clamp_min_(1e-25)).log1p_()).addcmul_(theta_x, digammas)
+        return weighted.sum() + at_counts.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
@@ -96,6 +95,8 @@ def _put(matrix: Tensor, at: Tensor, values: Tensor) -> Tensor:
 
 def _digamma(x: Tensor) -> Tensor:
     """Return ψ(x) to 2e-5 by its asymptotic series at x + 2. PyTorch's is not vectorised on CPUs."""
-    inverse = (x + 2).reciprocal_()
-    square = inverse.square()
-    return square * (square / 120 - 1 / 12) - inverse / 2 - inverse.log() - (2 * x + 1) / (x * (x + 1))
+    shifted = x + 2
+    inverse = shifted.reciprocal()
+    square = inverse * inverse
+    series = torch.addcmul(square, square, square, value=-0.1).add_(inverse, alpha=6)
+    return shifted.log_().sub_(series, alpha=1 / 12).sub_(x.reciprocal()).sub_((x + 1).reciprocal_())

@@ -16,10 +16,10 @@ class Poisson:
     has_dispersion: ClassVar[bool] = False
 
     def negative_log_prob(self, logits: Tensor, batch: SparseBatch) -> Tensor:
-        """Return −log p(x | μ = l · softmax(logits)), summed over cells and genes."""
+        """Return −log p(x | μ = l · softmax(logits)) − log x!, summed over cells and genes."""
         log_mean = logits.log_softmax(dim=-1) + batch.library_size.clamp_min(1e-30).log()
-        at_counts = log_mean.flatten().index_select(0, batch.cells * logits.shape[1] + batch.genes)
-        return batch.library_size.sum() - batch.counts @ at_counts + torch.lgamma(batch.counts + 1).sum()
+        at_counts = log_mean.flatten().index_select(0, batch.places(logits.shape[1]))
+        return batch.library_size.sum() - batch.counts @ at_counts
 
     def fisher_weights(self, mean: Tensor) -> Tensor:
         """Return μ."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from flatscvi._counts import by_rows, chunks, read_rows, row_sums
 from flatscvi.experiment import read_modalities
-from flatscvi.likelihoods import Batch, SparseBatch
+from flatscvi.likelihoods import LOG_FACTORIALS, Batch, SparseBatch
 
 BUFFER_VALUES = 2**24  # non-zero counts on the device at once: 128 MiB with their genes
 RUNS_PER_BUFFER = 512  # a buffer is this many runs of neighbouring cells, so that sorted files still mix well
@@ -58,6 +58,7 @@ class CellLoader:
         self.cells, self.batch_size = np.sort(cells), batch_size
         self._matrix = by_rows(manager.get_from_registry(REGISTRY_KEYS.X_KEY))
         self._covariates = read_covariates(manager)
+        self._covariates[LOG_FACTORIALS] = torch.full((self._matrix.shape[0], 1), torch.nan)  # until a cell is read
         modalities = read_modalities(manager.get_state_registry(REGISTRY_KEYS.X_KEY).get("modalities"))
         self._spans = [one.span for one in modalities.values()] or [slice(0, self._matrix.shape[1])]
         probe = read_rows(self._matrix, self.cells[:: ceil(len(cells) / 64)])
@@ -135,8 +136,17 @@ class CellLoader:
     def _serve(self, chosen: np.ndarray, bounds: np.ndarray, device: Any) -> Iterator[Batch]:
         rows = self.cells[chosen]
         blocks = self._read(rows) if self._whole is None else [block[chosen] for block in self._whole]
+        if self._covariates[LOG_FACTORIALS][rows].isnan().any():
+            self._covariates[LOG_FACTORIALS][rows] = torch.from_numpy(sum(map(_log_factorials, blocks))).float()[
+                :, None
+            ]
         covariates = {key: values[rows].to(device) for key, values in self._covariates.items()}
         return zip(*(_cut(block, covariates, bounds, device) for block in blocks), strict=True)
+
+
+def _log_factorials(block: sparse.csr_matrix) -> Any:
+    values = torch.from_numpy(block.data + 1).lgamma_().numpy()  # several times as fast as SciPy's
+    return row_sums(sparse.csr_matrix((values, block.indices, block.indptr), block.shape))
 
 
 def _cut(

@@ -10,14 +10,15 @@ import torch
 from scvi import REGISTRY_KEYS
 from scvi.module import VAE
 from scvi.module.base import auto_move_data
-from scvi.nn import Encoder
+from scvi.nn import Encoder, FCLayers
 from torch import Tensor, nn
 from torch.distributions import Normal
 
 from flatscvi.geometry import pullback_metric
-from flatscvi.likelihoods import LIKELIHOODS, Batch, Likelihood, SparseBatch
+from flatscvi.likelihoods import LIKELIHOODS, LOG_FACTORIALS, Batch, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
 from flatscvi.vae._product import SideBySide, product_of_experts
+from flatscvi.vae._sparse import is_sparse, through
 from flatscvi.vae._thinning import split, thinned
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
@@ -237,20 +238,27 @@ class FlatVAE(VAE):
             return torch.stack(list(map(pullback_metric, *map(self.decoder.split, pushed), library_sizes, weights)))
 
     def _posterior(
-        self, parts: Sequence[Tensor], covariates: Covariates, hidden_share: float = 0.0
+        self, parts: Sequence[Tensor | SparseBatch], covariates: Covariates, hidden_share: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of u, from whichever modalities each cell has."""
         encoders: list[Any] = [self.z_encoder, *self.further_encoders.values()]
-        experts = []
+        experts, dtype = [], self.px_r.dtype
         for counts, encoder, size in zip(parts, encoders, self.library_size.view(-1), strict=True):
-            totals = counts.sum(dim=1, keepdim=True)
+            totals = counts.totals() if isinstance(counts, SparseBatch) else counts.sum(dim=1, keepdim=True)
             # Cells are scaled to the reference, so that a shallow one doesn't look different.
-            logged = (counts * (size / totals.clamp_min(1e-3) if self.scales_counts else 1.0)).log1p_()
-            inputs, categories = self.with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
-            hidden, dtype = encoder.encoder(inputs, *categories), logged.dtype
+            factor = size / totals.clamp_min(1e-3) if self.scales_counts else torch.ones_like(totals)
+            hidden = self._hidden(encoder.encoder, counts, factor, covariates)
             variance = encoder.var_encoder(hidden).to(dtype).exp() + encoder.var_eps
             experts.append((encoder.mean_encoder(hidden).to(dtype), variance, totals > 0))
         return product_of_experts(experts, hidden_share)
+
+    def _hidden(self, layers: FCLayers, counts: Tensor | SparseBatch, factor: Tensor, covariates: Covariates) -> Tensor:
+        """Return what an encoder's layers make of log(1 + counts × each cell's factor)."""
+        if isinstance(counts, SparseBatch):
+            return through(layers, counts, (counts.counts * factor[:, 0].index_select(0, counts.cells)).log1p_())
+        logged = (counts * factor).log1p_()
+        inputs, categories = self.with_covariates(logged, covariates) if self.encode_covariates else (logged, ())
+        return layers(inputs, *categories)
 
     def encode(self, counts: Tensor, covariates: Covariates) -> Tensor:
         """Return posterior means in z."""
@@ -261,35 +269,38 @@ class FlatVAE(VAE):
 
         The encoder sees these and must still explain all the counts, so it learns that neither is part of a state.
         """
-        draw = torch.rand_like(batch.library_size[:, 0])
-        log_kept = math.log(LEAST_KEPT) * (1 - draw / THINNED_SHARE).clamp_min(0)
-        if not self.decoder.offsets:
-            return thinned(batch.counts, log_kept.exp().index_select(0, batch.cells))
-        own = self.decoder.offset(0.0, self.with_covariates(batch.library_size, batch.covariates)[1], modality)
-        log_kept = (log_kept[:, None] + own.roll(1, 0) - own).clamp_max(0) * (draw < THINNED_SHARE)[:, None]
-        return thinned(batch.counts, log_kept.flatten().index_select(0, batch.cells * own.shape[1] + batch.genes).exp())
+        # The batch is shuffled, so its first cells are random ones. Only their counts need to be gone through.
+        n = int(THINNED_SHARE * len(batch.counts))
+        first = batch._replace(cells=batch.cells[:n], genes=batch.genes[:n], counts=batch.counts[:n])
+        size = batch.library_size
+        is_thinned = torch.arange(len(size), device=size.device)[:, None] < batch.cells[n : n + 1].sum()
+        log_kept, places = math.log(LEAST_KEPT) * torch.rand_like(size), first.cells
+        if self.decoder.offsets:
+            own = self.decoder.offset(0.0, self.with_covariates(size, batch.covariates)[1], modality)
+            log_kept, places = (log_kept + own.roll(1, 0) - own).clamp_max(0), first.places(own.shape[1])
+        kept = (log_kept * is_thinned).flatten().index_select(0, places).exp_()
+        return torch.cat([thinned(first.counts, kept), batch.counts[n:]])
 
     def sparse_elbo(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean reconstruction loss, the mean KL divergence and a posterior sample of u.
 
         These are the terms of ``loss``, computed from the non-zero counts.
         """
-        covariates, shown, scored = batch[0].covariates, list(batch), list(batch)
-        constant: Any = 0.0  # keeps the reported loss on the scale of the whole counts'
-        for m, part in enumerate(batch):
+        covariates, scored = batch[0].covariates, list(batch)
+        seen: list[Tensor | SparseBatch] = []
+        for m, (part, size) in enumerate(zip(batch, self.decoder.sizes, strict=True)):
             if self.training and self.is_split[m]:
-                shown[m], scored[m] = split(part, SPLIT_SHARE)
-                constant += (torch.lgamma(part.counts + 1) - torch.lgamma(scored[m].counts + 1)).sum()
-        seen = [
-            part.dense(self._resequenced(part, m) if self.training else part.counts, self.decoder.sizes[m])
-            for m, part in enumerate(shown)
-        ]
+                part, scored[m] = split(part, SPLIT_SHARE)
+            if self.training:
+                part = part._replace(counts=self._resequenced(part, m))
+            seen.append(part if is_sparse(part, size) and not self.encode_covariates else part.dense(part.counts, size))
         mean, variance = self._posterior(seen, covariates, HIDDEN_SHARE * self.training)
         u = mean + variance.sqrt() * torch.randn_like(mean)
         logits = self.decoder.logits(*self.with_covariates(u, covariates), covariates.get(USUAL))
         with torch.autocast(u.device.type, enabled=False):
             parts = enumerate(zip(self.decoder.split(logits.to(u.dtype)), scored, strict=True))
-            reconstruction = constant + sum(self.likelihood(covariates, m).negative_log_prob(*own) for m, own in parts)
+            losses = (self.likelihood(covariates, m).negative_log_prob(*own) for m, own in parts)
+            reconstruction = sum(losses, covariates[LOG_FACTORIALS].sum())
         return reconstruction / len(u), (mean.square() + variance - variance.log() - 1).sum() / (2 * len(u)), u
 
     def flatness_penalty(self, u: Tensor, batch: Batch, n_points: int) -> Tensor:

@@ -17,8 +17,8 @@ def thinned(counts: Tensor, kept: Tensor) -> Tensor:
     places = torch.arange(FIRST, dtype=torch.uint8, device=counts.device)[:, None]
     is_kept *= (torch.maximum(first, places) - places).clamp_(max=1)
     rest = counts - first
-    whole = rest.floor()  # ambient-corrected counts are fractional
-    return is_kept.sum(dim=0, dtype=torch.uint8) + torch.binomial(whole, kept) + (rest - whole) * kept
+    later = torch.binomial(rest.floor(), kept).addcmul_(rest.frac_(), kept)  # ambient-corrected counts are fractional
+    return later.add_(is_kept.sum(dim=0, dtype=torch.uint8))
 
 
 def split(batch: SparseBatch, share: float) -> tuple[SparseBatch, SparseBatch]:

@@ -13,7 +13,7 @@ from flatscvi.vae._module import USUAL, FlatVAE
 WARMUP_SHARE = 0.6  # a short warm-up discards the small differences between time points before they are learned
 MAX_LOG_THETA = 9.0  # float32 can't evaluate the negative binomial far beyond, and it is Poisson by then
 VALIDATION_POINTS = 32
-RATES = (3e-3, 8e-3)  # for the default batch sizes
+RATES, METRIC_POINTS = (3e-3, 8e-3), (4, 8)  # for the default batch sizes
 STRATUM = "stratum"
 
 
@@ -28,7 +28,7 @@ class FlatTrainingPlan(CellPlan):
         Peak learning rate: by default 0.003 for batches of 128 cells, rising to 0.008 for 256. The dispersions, α
         and the axis scales learn ten times as fast.
     n_metric_points
-        Points at which the metric is taken in each step.
+        Points at which the metric is taken in each step: by default 4 for batches of 128 cells, rising to 8 for 256.
     **kwargs
         ``cuda_graphs``, and arguments of :class:`scvi.train.TrainingPlan`. Unless they set the KL warm-up, it takes the
         first 60% of the steps, and none if the module has been through one.
@@ -43,12 +43,14 @@ class FlatTrainingPlan(CellPlan):
         cells: CellLoader,
         *,
         lr: float | None = None,
-        n_metric_points: int = 8,
+        n_metric_points: int | None = None,
         **kwargs: Any,
     ) -> None:
         lr = float(np.interp(cells.batch_size, BATCH_SIZES, RATES)) if lr is None else lr
         # No decay by default: it blurs predictions, and would move the weights that query mapping has frozen.
         super().__init__(module, cells, lr=lr, **{"n_epochs_kl_warmup": None, "weight_decay": 0.0} | kwargs)
+        if n_metric_points is None:
+            n_metric_points = round(float(np.interp(cells.batch_size, BATCH_SIZES, METRIC_POINTS)))
         self.n_metric_points = whole("n_metric_points", n_metric_points)
         self._was_warm = bool(module.is_warm)
         self.register_buffer("usual", None, persistent=False)

@@ -4,9 +4,10 @@ import torch
 from fitting import fit_vae
 from scipy import stats
 
-from flatscvi import FlatSCVI
+from flatscvi import FlatSCVI, datasets
 from flatscvi.training import CellLoader
 from flatscvi.vae._module import BATCH, CATEGORICAL, CONTINUOUS, LABELS
+from flatscvi.vae._sparse import is_sparse
 from flatscvi.vae._thinning import thinned
 
 COVARIATES = {"batch_key": "sample", "categorical_covariate_keys": ["fate"], "continuous_covariate_keys": ["age"]}
@@ -70,6 +71,21 @@ def test_the_sparse_loss_has_the_value_and_gradient_of_scvis(small, model, keys)
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     for a, b in zip(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters), strict=True):
         assert (a - b).norm() <= 2e-3 * b.norm() + 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, {"n_layers": 2, "use_layer_norm": "encoder"}])
+def test_an_encoder_makes_the_same_of_a_list_of_counts_as_of_their_matrix(options):
+    adata = datasets.simulate(60, 300, depth=40)
+    vae = fit_vae(adata, options, max_epochs=1)
+    vae.to_device("cpu")
+    (batch,), encoder = CellLoader(vae.adata_manager, np.arange(60), 60).sample("cpu"), vae.module.z_encoder
+    batch = batch._replace(counts=batch.counts * (batch.cells != 7))  # as if thinning had emptied a cell
+    assert is_sparse(batch, 300)
+    found = []
+    for counts in (batch, batch.dense(batch.counts, 300)):
+        mean, variance = vae.module._posterior([counts], batch.covariates)
+        found.append([mean, variance, *torch.autograd.grad((mean * variance).sum(), list(encoder.parameters()))])
+    assert all(torch.allclose(a, b, rtol=1e-4, atol=1e-4) for a, b in zip(*found, strict=True))
 
 
 def test_axis_scales_change_neither_the_marginal_likelihood_nor_minified_decoding(small):
