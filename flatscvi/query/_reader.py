@@ -15,7 +15,7 @@ from flatscvi.query._genes import Source
 from flatscvi.query._misfit import NEIGHBOURS, misfit
 
 CHUNK_CELLS, CHUNK_ENTRIES = 3000, 20_000_000  # random cells of a sample, which are judged together
-IMPUTING_ROUNDS = 4
+IMPUTING_ROUNDS, AVERAGED_ROUNDS = 6, 5  # each draw adds noise, which the mean takes out
 UNSEEN_COUNTS = 20  # expected of a gene that a sample never shows, from which it is taken to be missing
 USUAL_SHARE = 0.97  # of the reference's own cells, whose misfit is under the bar
 MAX_ALLOWANCE = 1.6  # by which the bar rises for a sample whose better cells fit worse than the reference's
@@ -53,7 +53,7 @@ class Reader:
         for _ in range(IMPUTING_ROUNDS * any(known.any() and not known.all() for known in np.split(has, self._edges))):
             drawn = self._decode(found[-1], counts, has, sample_counts=True, seed=self._rng)
             found.append(self._join.model.encode(np.where(has, counts, drawn)))
-        return np.mean(found[-2:], axis=0)
+        return np.mean(found[-AVERAGED_ROUNDS:], axis=0)
 
     def _misfit(self, z: np.ndarray, counts: np.ndarray, means: np.ndarray, has: np.ndarray) -> np.ndarray:
         """Return each cell's mean over its modalities, so that a few deeply counted proteins don't decide alone."""

@@ -20,7 +20,7 @@ def run(tmp_path_factory):
 
 def test_the_report_leads_with_findings_and_says_that_training_was_short(run):
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert page.index("had not finished learning") < page.index("have become at 8") < page.index("<h2 id=")
+    assert page.index("had not finished learning") < page.index("have become at 8") < page.index("<h2>Diagnostics")
 
 
 def test_the_report_is_drawn_again_as_it_was_or_with_other_clusters_and_genes(run, tmp_path):
