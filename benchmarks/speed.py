@@ -38,7 +38,7 @@ def released(*call) -> dict:
         archive = subprocess.check_output(["git", "archive", RELEASE, "flatscvi"], cwd=HERE.parent)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder, filter="data")
-    with patch.dict(os.environ, PYTHONPATH=str(folder)):
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])):
         return worker(*call)
 
 

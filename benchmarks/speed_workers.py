@@ -66,7 +66,16 @@ def train(kind: str, data: str, batch_key: str | None = None, options: dict | No
     adata, test = split(datasets.simulate(6250, 2000) if data == "simulation" else load(data))
     model, start = new_model(kind, adata, batch_key), now()
     model.train(enable_progress_bar=False, **options or {})
-    return {"seconds": now() - start, "elbo": float(model.get_elbo(test))}
+    return {"seconds": now() - start, "elbo": float(model.get_elbo(test)), "epochs": len(model.history["elbo_train"])}
+
+
+def trainings(kind: str, options: dict, limits: dict | None = None) -> dict:
+    """Time default training on both sets, each for at most its ``limits`` in seconds, and then an epoch."""
+    found = {}
+    for data in ("lung", "simulation"):
+        limit = {"max_time": {"seconds": limits[data]}} if limits else {}
+        found |= {f"{data}: {name}": value for name, value in train(kind, data, None, options | limit).items()}
+    return found | {"an epoch": epoch(kind, 128, options)["seconds"]}
 
 
 def holdout() -> dict:

@@ -193,7 +193,9 @@ class Plan(TrainingPlan):
         """Clip the gradient."""
         if self.max_gradient_norm < math.inf:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            torch.nn.utils.clip_grad_norm_(parameters, self.max_gradient_norm, foreach=True)
+            norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+            if norm.is_cuda or norm > self.max_gradient_norm:  # it seldom is, but a GPU would wait for the answer
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.max_gradient_norm, norm, foreach=True)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Update the running average of the weights."""
