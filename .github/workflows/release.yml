@@ -15,7 +15,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: pip install build twine && python -m build && twine check --strict dist/*
       - name: Run the wheel outside the checkout
         run: pip install dist/*.whl && cd "$RUNNER_TEMP" && flatscvi demo

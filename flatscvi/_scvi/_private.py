@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import rich.pretty  # noqa: F401 (scvi-tools 1.4's `view_anndata_setup` uses it without importing it)
 import torch
 from anndata import AnnData
 from lightning.pytorch.callbacks import ModelCheckpoint

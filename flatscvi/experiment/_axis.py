@@ -24,7 +24,7 @@ class TimeAxis:
     offset: float = 0.0  # the first date, in days since 1970
 
     @classmethod
-    def from_column(cls, column: pd.Series, time_map: Mapping[Any, float] | None = None) -> "TimeAxis":
+    def from_column(cls, column: pd.Series, time_map: Mapping[Any, float] | None = None) -> TimeAxis:
         """Read a column's labels, through ``time_map`` if there is one."""
         labels = list(_factorize(column)[1])
         if len(labels) > MAX_TIME_POINTS or (len(labels) > 10 and len(labels) > len(column) / 3):
@@ -67,7 +67,7 @@ class TimeAxis:
         return cls._sorted(labels, times, unit, origin, offset)
 
     @classmethod
-    def _sorted(cls, labels: list, times: Any, *rest: Any) -> "TimeAxis":
+    def _sorted(cls, labels: list, times: Any, *rest: Any) -> TimeAxis:
         return cls({plain(labels[i]): float(times[i]) for i in np.argsort(times, kind="stable")}, *rest)
 
     def _convert(self, reading: Reading) -> float:

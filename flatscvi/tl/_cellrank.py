@@ -61,9 +61,7 @@ def cellrank_kernel(
     try:
         from cellrank.kernels import RealTimeKernel, VelocityKernel
     except ImportError as error:
-        raise ImportError(
-            "CellRank is optional. Install flatscvi with its `cellrank` extra, on Python 3.12+."
-        ) from error
+        raise ImportError("CellRank is optional. Install flatscvi with its `cellrank` extra.") from error
 
     cells, key = flow.experiment.cells, str(flow.experiment.keys.latent_key)
     rows = flow.experiment.course(condition).rows if kind == "real_time" else flow.experiment.rows(condition)

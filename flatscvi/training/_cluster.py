@@ -32,7 +32,7 @@ class Hardware(NamedTuple):
     device: torch.device
 
     @classmethod
-    def choose(cls, accelerator: str, devices: int | list[int] | str) -> "Hardware":
+    def choose(cls, accelerator: str, devices: int | list[int] | str) -> Hardware:
         """Read the arguments of ``train``."""
         if accelerator != "mps":
             with alone():

@@ -46,7 +46,7 @@ def _one_modality_only(method: Callable) -> Any:
     """Make one of scVI's methods, which assume one library size, refuse a model of several modalities."""
 
     @wraps(method)
-    def checked(self: "FlatSCVI", *args: Any, **kwargs: Any) -> Any:
+    def checked(self: FlatSCVI, *args: Any, **kwargs: Any) -> Any:
         if len(self.modalities) > 1:
             raise ValueError(
                 f"scVI's `{method.__name__}` is for one modality, such as RNA alone, and this model has "

@@ -235,7 +235,8 @@ class FlatVAE(VAE):
             axes = self.scale.reciprocal().diag()
             pushed = self.decoder.push(*self.with_covariates(u, covariates), axes, covariates.get(USUAL))
             weights = [self.likelihood(covariates, m).fisher_weights for m in range(len(library_sizes))]
-            return torch.stack(list(map(pullback_metric, *map(self.decoder.split, pushed), library_sizes, weights)))
+            parts = zip(*map(self.decoder.split, pushed), library_sizes, weights, strict=True)
+            return torch.stack([pullback_metric(*part) for part in parts])
 
     def _posterior(
         self, parts: Sequence[Tensor | SparseBatch], covariates: Covariates, hidden_share: float = 0.0
