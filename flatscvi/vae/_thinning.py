@@ -16,9 +16,11 @@ def thinned(counts: Tensor, kept: Tensor) -> Tensor:
     is_kept = 1 - (torch.maximum(draws, bar) - bar).clamp_(max=1)
     places = torch.arange(FIRST, dtype=torch.uint8, device=counts.device)[:, None]
     is_kept *= (torch.maximum(first, places) - places).clamp_(max=1)
-    rest = counts - first
-    later = torch.binomial(rest.floor(), kept).addcmul_(rest.frac_(), kept)  # ambient-corrected counts are fractional
-    return later.add_(is_kept.sum(dim=0, dtype=torch.uint8))
+    # A CPU saves time by leaving out the small counts, but a GPU would have to wait to learn which they are.
+    large = slice(None) if counts.is_cuda else (counts > FIRST).nonzero()[:, 0]
+    found = counts.frac().mul_(kept).add_(is_kept.sum(dim=0, dtype=torch.uint8))  # corrected counts are fractional
+    found[large] += torch.binomial(counts[large].floor() - first[large], kept[large])
+    return found
 
 
 def split(batch: SparseBatch, share: float) -> tuple[SparseBatch, SparseBatch]:
