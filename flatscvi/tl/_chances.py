@@ -72,6 +72,8 @@ def _regions(found: Fates, lineages: list[Lineage], labelled: np.ndarray) -> np.
     x = lineages[0].experiment.x
     region, kind = _neighbourhoods(x[labelled], N_REGIONS), _neighbourhoods(x, N_KINDS)
     inheritance = sum(_inheritance(found, lineage, kind)[labelled] for lineage in lineages)
-    heirs = np.argsort(-inheritance, kind="stable")[:N_HEIRS]
+    # In a fate of a few cells, even a lesser heir decides which genes go with it.
+    in_its_fate = inheritance / np.bincount(found.codes[labelled])[found.codes[labelled]]
+    heirs = np.unique(np.argsort([-inheritance, -in_its_fate], kind="stable")[:, :N_HEIRS])
     region[heirs] = N_REGIONS + np.arange(len(heirs))
     return np.unique(region, return_inverse=True)[1]
