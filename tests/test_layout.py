@@ -4,7 +4,7 @@ from pathlib import Path
 import flatscvi
 
 LAYERS = [
-    ["_keys", "_checks", "_counts", "_io", "_labels", "_neighbours", "_progress", "_settings"],
+    ["_keys", "_checks", "_counts", "_io", "_labels", "_neighbours", "_progress", "_settings", "_threads"],
     ["experiment", "likelihoods", "geometry", "transport", "pp", "datasets"],
     ["coupling", "_scvi", "metrics", "expression"],
     ["lineage", "training"],

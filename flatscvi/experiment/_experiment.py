@@ -12,6 +12,7 @@ from anndata import AnnData
 
 from flatscvi._checks import obs_column, one_of, some
 from flatscvi._progress import if_slow
+from flatscvi._threads import in_threads
 from flatscvi.experiment._axis import TimeAxis
 from flatscvi.experiment._batches import time_was_kept, unconfounded
 from flatscvi.experiment._cells import Cells, Keys
@@ -214,15 +215,21 @@ class Experiment:
         labels: Any,
         condition: Any = None,
     ) -> np.ndarray:
-        """Apply ``function(z, course, time)`` to points, each at its time, in its label's arm or in ``condition``."""
+        """Apply ``function(z, course, time)`` to points, each at its time, in its label's arm or in ``condition``.
+
+        It is called from several threads at once.
+        """
         chosen = None if condition is None else [self.course(condition)]
         arms, names = pd.factorize(np.broadcast_to(np.asarray(labels, dtype=object), len(z)))
         table = pd.DataFrame({"time": np.broadcast_to(times, len(z)), "arm": arms})
         rows_by_key = table.groupby(["time", "arm"]).indices
-        results = []
-        for (t, arm), rows in if_slow(rows_by_key.items(), "Time points"):
-            courses = chosen or self.courses_of(names[arm] if arm >= 0 else None, t)
-            results.append(np.mean([function(z[rows], course, t) for course in courses], axis=0))
+
+        def at(key: tuple[float, int]) -> np.ndarray:
+            time, arm = key
+            courses = chosen or self.courses_of(names[arm] if arm >= 0 else None, time)
+            return np.mean([function(z[rows_by_key[key]], course, time) for course in courses], axis=0)
+
+        results = list(in_threads(at, if_slow(rows_by_key, "Time points"), len(rows_by_key)))
         return np.concatenate(results)[np.argsort(np.concatenate(list(rows_by_key.values())))]
 
     def evaluate_cells(

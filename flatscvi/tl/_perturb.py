@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -64,14 +65,15 @@ class _Bench:
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
         """Return the fates that the cells ``rows`` would have with these counts."""
-        z = self.join.encode(counts, rows)
+        z, lock = self.join.encode(counts, rows), Lock()
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
-            if course.condition not in self._outcomes:
-                lineage = self.flow.get_lineage(course.condition, **self._chain)
-                self._outcomes[course.condition] = lineage, self.found.outcomes(lineage)
-            (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
-            return shares(lineage.near(z[places], rows[places], k) @ totals[k])
+            with lock:  # a chain is solved as it is asked
+                if course.condition not in self._outcomes:
+                    lineage = self.flow.get_lineage(course.condition, **self._chain)
+                    self._outcomes[course.condition] = lineage, self.found.outcomes(lineage)
+                (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
+                return shares(lineage.near(z[places], rows[places], k) @ totals[k])
 
         return self.flow.experiment.evaluate_cells(read, rows, z=np.arange(len(rows)), condition=self._condition)
 

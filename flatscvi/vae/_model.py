@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import partial, wraps
-from itertools import islice
+from functools import wraps
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -21,6 +19,7 @@ from flatscvi._checks import fits_in_memory, modalities_of, non_negative, one_of
 from flatscvi._counts import count_matrix, read_rows
 from flatscvi._io import in_memory
 from flatscvi._scvi import check_genes, minified_type
+from flatscvi._threads import in_threads
 from flatscvi.experiment import note_embedding
 from flatscvi.expression import strata
 from flatscvi.likelihoods import LIKELIHOODS, Batch
@@ -386,14 +385,16 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         """The scale of the metric, M ≈ αI. It is learned, or at λ = 0 the mean eigenvalue over training cells."""
         return self.module.log_alpha.exp().item()
 
-    def _metrics(
+    def _metrics[Result](
         self,
+        summarise: Callable[[Tensor], Result],
         adata: AnnData | None,
         indices: Any,
         z: Any = None,
         transform_batch: Any = None,
         dtype: torch.dtype = torch.float32,
-    ) -> tuple[int, Iterator[Tensor]]:
+    ) -> tuple[int, Iterator[Result]]:
+        """Return the number of points, and what ``summarise`` makes of each chunk's modalities × cells × d × d."""
         if z is None:
             adata = self._validate_anndata(adata)
             z, covariates = self.get_latent_representation(adata, indices), self._covariates(adata, indices)
@@ -404,8 +405,12 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         else:
             z = points(z, self.module.n_latent)
             covariates = self._context(len(z), transform_batch)
-        chunks = self._in_chunks(z, covariates, dtype, self.module.n_latent)
-        return len(z), (module.metrics(chunk, context).cpu().double() for _, module, chunk, context in chunks)
+
+        def of(chunk: tuple) -> Result:
+            _, module, own, context = chunk
+            return summarise(module.metrics(own, context).cpu().double())
+
+        return len(z), in_threads(of, self._in_chunks(z, covariates, dtype, self.module.n_latent), len(z))
 
     @torch.no_grad()
     def get_pullback_metric(
@@ -426,10 +431,10 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         -------
         Cells × d × d, in float64.
         """
-        n_cells, metrics = self._metrics(adata, indices, z, transform_batch, torch.float64)
+        n_cells, metrics = self._metrics(lambda m: m.sum(dim=0), adata, indices, z, transform_batch, torch.float64)
         d = self.module.n_latent
         fits_in_memory((n_cells, d, d), 16, "Choose cells with `indices`, or summarise them with `get_geometry`.")
-        return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *(m.sum(dim=0) for m in metrics)]).numpy()
+        return torch.cat([torch.empty(0, d, d, dtype=torch.float64), *metrics]).numpy()
 
     @torch.no_grad()
     def get_geometry(self, adata: AnnData | None = None, indices: Any = None) -> pd.DataFrame:
@@ -450,16 +455,8 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         - ``condition_number``: M's largest eigenvalue over its smallest; 1 if flat.
         """
         adata = self._validate_anndata(adata)
-        mean = self.module.mean_metric.cpu().double()
-        chunks = (metrics.sum(dim=0) for metrics in self._metrics(adata, indices)[1])
-        groups = iter(lambda: list(islice(chunks, 64)), [])  # LAPACK uses one core, so each thread is given many
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            statistics = partial(geometry.metric_statistics, mean_metric=mean, alpha=self.alpha)
-            parts = [
-                part
-                for group in groups
-                for part in pool.map(statistics, torch.cat(group).chunk(torch.get_num_threads()))
-            ]
+        mean, alpha = self.module.mean_metric.cpu().double(), self.alpha
+        parts = list(self._metrics(lambda m: geometry.metric_statistics(m.sum(dim=0), mean, alpha), adata, indices)[1])
         columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])
 
@@ -477,7 +474,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         Cells × modalities: each one's share of the trace of the metric, at its typical depth. Rows sum to 1.
         """
         adata = self._validate_anndata(adata)
-        traces = torch.cat([m.diagonal(dim1=-2, dim2=-1).sum(dim=-1).T for m in self._metrics(adata, indices)[1]])
+        traces = torch.cat(list(self._metrics(lambda m: torch.einsum("mcii->cm", m), adata, indices)[1]))
         cells = adata.obs_names[positions(indices, adata.obs_names)]
         return pd.DataFrame((traces / traces.sum(dim=1, keepdim=True)).numpy(), cells, list(self.modalities) or ["rna"])
 
