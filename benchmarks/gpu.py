@@ -1,6 +1,7 @@
-"""All that a GPU has to show, in one run: the tests, then training under each setting beside stock scVI.
+"""All that a GPU has to show, in one run: the tests, then training under each setting beside 0.3.0 and stock scVI.
 
-With ``--no-tests`` it only times. scVI is stopped at 10 times our default's time.
+With ``--no-tests`` it only times. Each row has a process of its own, so its first figure includes starting CUDA.
+scVI is stopped at 10 times our default's time.
 """
 
 import subprocess
@@ -15,21 +16,17 @@ SETTINGS = {"default": {}, "graph replay": REPLAY} | {name: {"precision": name} 
 PATIENCE = 10
 
 
-def row(run, kind: str, options: dict, **limit) -> dict:
-    found = {"epoch, s": run("epoch", kind, 128, options)["seconds"]}
-    for data in ("simulation", "lung"):
-        result = run("train", kind, data, None, options, **limit)
-        found |= {f"{data}, s": result["seconds"], f"{data}, -ELBO": -result.get("elbo", float("nan"))}
-    return found
-
-
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("There is no GPU.")
-    print(torch.cuda.get_device_name(), flush=True)
-    failed = "--no-tests" not in sys.argv and subprocess.call([sys.executable, "-m", "pytest", "-q"], cwd=HERE.parent)
-    rows = {name: row(worker, "flat", options) for name, options in SETTINGS.items()}
-    rows["release 0.3.0"] = row(released, "flat", {})
-    rows["stock scVI"] = row(worker, "stock", {}, timeout=PATIENCE * rows["default"]["lung, s"])
-    print(pd.DataFrame(rows).T.round(2).to_string(), "A run without an ELBO was stopped.", sep="\n")
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__, flush=True)
+    tests = [sys.executable, "-m", "pytest", "-q", "--numprocesses", "auto", "--maxprocesses", "8"]
+    failed = "--no-tests" not in sys.argv and subprocess.call(tests, cwd=HERE.parent)
+    rows = {name: worker("trainings", "flat", options) for name, options in SETTINGS.items()}
+    rows["release 0.3.0"] = released("trainings", "flat", {})
+    limits = {data: PATIENCE * rows["default"][f"{data}: seconds"] for data in ("lung", "simulation")}
+    rows["stock scVI"] = worker("trainings", "stock", {}, limits)
+    print(pd.DataFrame(rows).T.round(2).to_string(), flush=True)
+    for name, run in (("default", worker), ("release 0.3.0", released)):
+        print(f"holdout on lung, {name}:", run("holdout"), flush=True)
     sys.exit(failed)
