@@ -17,7 +17,7 @@ from flatscvi.query._misfit import NEIGHBOURS, misfit
 CHUNK_CELLS, CHUNK_ENTRIES = 3000, 20_000_000  # random cells of a sample, which are judged together
 IMPUTING_ROUNDS, AVERAGED_ROUNDS = 6, 5  # each draw adds noise, which the mean takes out
 UNSEEN_COUNTS = 20  # expected of a gene that a sample never shows, from which it is taken to be missing
-USUAL_SHARE = 0.93  # of the reference's own cells, whose misfit is under the bar
+USUAL_SHARE = 0.97  # of the reference's own cells, whose misfit is under the bar
 MAX_ALLOWANCE = 1.6  # by which the bar rises for a sample whose better cells fit worse than the reference's
 
 
