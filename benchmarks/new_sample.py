@@ -15,7 +15,7 @@ REMOVED = [
     ("lung", ["Endothel", "Neut", "Ciliated", "NK"]),
     ("lung", ["AT1", "B", "Pericytes", "Mast"]),
     ("lung", ["AT2", "T", "Smooth", "Baso"]),
-    ("celegans", ["AWB"]),
+    *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
 ]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 from scipy.spatial.distance import cdist
+from sklearn.covariance import ledoit_wolf
 
 from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
@@ -70,9 +71,15 @@ class Clock:
         return np.concatenate([self._sources, self._observed])[found], distances.mean(axis=1) > FAR * usual
 
     @cached_property
-    def _within(self) -> np.ndarray:
-        """Times × cells × cells: the distances within each population."""
-        return np.array([cdist(own, own) for own in np.split(self._z, len(self.times))], np.float32)
+    def _whitening(self) -> np.ndarray:
+        """The map to units of the spread within a time point. Axes along which cells differ anyway tell little time."""
+        spreads = [ledoit_wolf(own)[0] for own in np.split(self._z.astype(float), len(self.times))]
+        return np.linalg.cholesky(np.linalg.inv(np.mean(spreads, axis=0) + 1e-9 * np.eye(self._z.shape[1])))
+
+    @cached_property
+    def _populations(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each time's whitened cells, and the distances among them."""
+        return [(own, cdist(own, own).astype("f4")) for own in np.split(self._z @ self._whitening, len(self.times))]
 
     def _energies(self, z: np.ndarray) -> np.ndarray:
         """Return points × times, whose mean is the energy distance to each population, less a constant.
@@ -82,13 +89,11 @@ class Clock:
         """
         x = self._experiment.standardised(np.concatenate([self._z, z]))
         theirs, own = np.split(large_islands(x, Settings(), VOTERS // 2, self._rng), [len(self._z)])
-        shares, columns = np.bincount(own, minlength=theirs.max() + 1), []
-        for k, (cells, island) in enumerate(
-            zip(np.split(self._z, len(self.times)), theirs.reshape(-1, TIME_CELLS), strict=True)
-        ):
+        shares, columns, z = np.bincount(own, minlength=theirs.max() + 1), [], z @ self._whitening
+        for (cells, within), island in zip(self._populations, theirs.reshape(-1, TIME_CELLS), strict=True):
             weights = shares[island] / np.bincount(island)[island] + 1e-9
             weights /= weights.sum()
-            columns.append(2 * cdist(z, cells) @ weights - weights @ self._within[k] @ weights)
+            columns.append(2 * cdist(z, cells) @ weights - weights @ within @ weights)
         return np.column_stack(columns)
 
     def _best(self, energies: np.ndarray) -> np.ndarray:

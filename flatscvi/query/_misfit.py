@@ -10,14 +10,18 @@ FITTING_ROUNDS = 2
 MAX_EFFECT = 1.0  # of a batch on a gene's log. A new type's markers are far beyond, so it can't pass for a batch.
 
 
-def _agreement(counts: np.ndarray, means: np.ndarray, near: np.ndarray) -> np.ndarray:
+def _allies(counts: np.ndarray, means: np.ndarray, near: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the cells' residuals, the neighbours whose residuals are most alike, and their mean cosine."""
     means = means * (counts.sum(axis=1, keepdims=True) / means.sum(axis=1, keepdims=True))
-    residuals = normalize(np.arcsinh((counts - means) / np.sqrt(means + means**2 / 2 + 0.02)))
-    cosines = np.take_along_axis(residuals @ residuals.T, near, axis=1)
-    allies = np.argsort(cosines, axis=1)[:, -ALLIES:]
-    own = np.take_along_axis(cosines, allies, axis=1).mean(axis=1)
-    # Most allies must miss too: a new type may lie among known cells, and be allied with some of them by chance.
-    return (own + 2 * np.quantile(own[np.take_along_axis(near, allies, axis=1)], 0.3, axis=1)) / 3
+    directions = normalize(residuals := np.arcsinh((counts - means) / np.sqrt(means + means**2 / 2 + 0.02)))
+    cosines = np.take_along_axis(directions @ directions.T, near, axis=1)
+    best = np.argsort(cosines, axis=1)[:, -ALLIES:]
+    return residuals, np.take_along_axis(near, best, axis=1), np.take_along_axis(cosines, best, axis=1).mean(axis=1)
+
+
+def _backed(scores: np.ndarray, allies: np.ndarray) -> np.ndarray:
+    """Ask that most allies miss too: a new type may lie among known cells, and be allied with some by chance."""
+    return (scores + 2 * np.quantile(scores[allies], 0.3, axis=1)) / 3
 
 
 def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -28,9 +32,12 @@ def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
     """
     if len(z) <= ALLIES:
         return np.zeros(len(z))
-    scores = _agreement(counts, means, near := nearest(z, NEIGHBOURS)[1])
+    residuals, allies, cosines = _allies(counts, means, near := nearest(z, NEIGHBOURS)[1])
     for _ in range(FITTING_ROUNDS):
-        better = (scores <= np.median(scores)).astype(np.float32)
+        better = ((scores := _backed(cosines, allies)) <= np.median(scores)).astype(np.float32)
         effect = np.clip((better @ counts + 1) / (better @ means + 1), np.exp(-MAX_EFFECT), np.exp(MAX_EFFECT))
-        scores = _agreement(counts, means * effect.astype(np.float32), near)
-    return scores
+        residuals, allies, cosines = _allies(counts, means * effect.astype(np.float32), near)
+    # A type differs from its kin in a few markers, so a gene counts by the square of the allies' excess in it.
+    excess = np.maximum(sum(residuals[column] for column in allies.T) / ALLIES, 0)
+    own = np.vecdot(residuals, excess * normalize(excess, "max"))
+    return _backed(np.sqrt(np.maximum(own, 0)), allies)
