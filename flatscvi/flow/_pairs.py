@@ -1,7 +1,6 @@
 """The pairs of cells that the flow is trained on, drawn for every interval ahead of training."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from flatscvi._threads import in_threads
 from flatscvi.coupling import Coupling, Landmarks
 from flatscvi.experiment import Course, Experiment
 from flatscvi.flow._slopes import path_slopes
@@ -61,8 +61,9 @@ def draw_pairs(experiment: Experiment, couplings: Mapping[Any, Coupling], interp
         return ends, blur, coupling.log_growth[k][i[FROM_SOURCE]]
 
     intervals = [(course, k) for course in experiment.courses.values() for k in range(len(course.segments))]
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # POT releases the GIL
-        ends, blur, log_growth = map(np.stack, zip(*pool.map(lambda job: draw(*job), intervals), strict=True))
+    with threadpool_limits(1, "blas"):  # POT releases the GIL
+        drawn = in_threads(lambda job: draw(*job), intervals, len(intervals))
+        ends, blur, log_growth = map(np.stack, zip(*drawn, strict=True))
     source, target = torch.from_numpy(ends).unbind(-1)
     return Pairs(
         x=torch.from_numpy(x).float(),

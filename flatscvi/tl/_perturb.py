@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -30,13 +29,16 @@ class _Bench:
         self, flow: Flow, vae: Decoder, found: Fates, indices: Any, condition: Any, modality: str | None, **chain: Any
     ) -> None:
         self.flow, self.join, self.found = flow, joined(flow, vae, modality), found
-        self._condition, self._chain = condition, chain
-        times, rows = flow.experiment.cells.time, cells_until(flow, found.end_time, condition)
+        self._condition, experiment = condition, flow.experiment
+        times, rows = experiment.cells.time, cells_until(flow, found.end_time, condition)
         end = times[rows].max()
         self.rows = rows[times[rows] < end] if indices is None else selected(flow, indices)
         if (times[self.rows] > end).any():
             raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
-        self._outcomes: dict[Any, tuple] = {}
+        places = set(zip(experiment.cells.condition[self.rows], times[self.rows], strict=True))
+        own = (course.condition for place in places for course in experiment.courses_of(*place))
+        lineages = [flow.get_lineage(arm, **chain) for arm in (set(own) if condition is None else [condition])]
+        self._outcomes = {lineage.course.condition: (lineage, found.outcomes(lineage)) for lineage in lineages}
 
     def read(self, genes: Any) -> Features:
         """Read genes or sets, which the encoder must see."""
@@ -65,15 +67,11 @@ class _Bench:
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
         """Return the fates that the cells ``rows`` would have with these counts."""
-        z, lock = self.join.encode(counts, rows), Lock()
+        z = self.join.encode(counts, rows)
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
-            with lock:  # a chain is solved as it is asked
-                if course.condition not in self._outcomes:
-                    lineage = self.flow.get_lineage(course.condition, **self._chain)
-                    self._outcomes[course.condition] = lineage, self.found.outcomes(lineage)
-                (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
-                return shares(lineage.near(z[places], rows[places], k) @ totals[k])
+            (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
+            return shares(lineage.near(z[places], rows[places], k) @ totals[k])
 
         return self.flow.experiment.evaluate_cells(read, rows, z=np.arange(len(rows)), condition=self._condition)
 

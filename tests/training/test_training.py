@@ -120,13 +120,14 @@ def test_mixed_precision_trains_about_as_well(small):
 
 
 @pytest.mark.parametrize("new", [new_vae, new_flow])
-def test_a_step_reads_no_value_on_the_host_so_one_recording_serves_every_batch(small, new):
+def test_a_step_reads_no_value_on_the_host_so_one_recording_serves_every_batch(small, new, monkeypatch):
     model, steps = new(small), []
     watch = LambdaCallback(on_train_batch_start=lambda _, plan, batch, __: steps.append((plan, batch)))
     model.train(2, "cpu", batch_size=24, callbacks=[watch], **QUIET)
     (plan, first), (_, second) = steps[:2]
     if new is new_vae:  # in the form that a GPU gets
         first, second = (_in_full([part.dense(part.counts, 40)], part.covariates) for (part,) in (first, second))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # so that the step takes a GPU's branches
     bound = _Bound(model.module.train(), plan.terms)
     weights = {name: weight.detach().requires_grad_() for name, weight in bound.named_parameters()}
 
