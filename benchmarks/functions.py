@@ -14,8 +14,9 @@ import anndata as ad
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import scvi
 from common import measured, quiet
-from fitting import fit_flow
+from fitting import fit_flow, fit_vae
 
 from flatscvi import FlatSCVI, datasets, metrics, pl, pp, tl
 from flatscvi._io import write_h5ad
@@ -50,6 +51,7 @@ def questions(timed: Clock, adata, vae, flow) -> dict:
     timed(flow.transport, first, 0, last, ARM)
     timed(flow.sample, 1.5, condition=ARM)
     timed(tl.gene_velocity, flow, vae)
+    mapped = timed(tl.map_query, flow, vae, query := adata[::10].copy(), KEY, sample_key="sample", condition=ARM)
     plots = {
         "history": (vae.history,),
         "embedding": (adata, KEY),
@@ -59,7 +61,9 @@ def questions(timed: Clock, adata, vae, flow) -> dict:
         "paths": (adata, timed(flow.get_trajectories, first[:100], np.linspace(0, last, 40), ARM), KEY),
         "predicted": (adata, predicted := timed(tl.predict, flow, vae, 1.5, condition=ARM), "day"),
         "fates": (adata, timed(tl.fate_probabilities, flow, KEY)),
-        "sankey": (timed(tl.cluster_flows, flow, KEY, ARM), adata, KEY),
+        "sankey": (tables := timed(tl.cluster_flows, flow, KEY, ARM), adata, KEY),
+        "lineage_tree": (tables, adata, KEY),
+        "query": (adata, query, mapped, "sample"),
         "drivers": (timed(tl.driver_genes, flow, vae, KEY),),
         "arms": (timed(tl.compare_fates, flow, KEY, ARM),),
         "gene_trends": [
@@ -72,6 +76,9 @@ def questions(timed: Clock, adata, vae, flow) -> dict:
     timed(tl.ancestors, flow, (adata.obs["day"] == last).to_numpy(), 0, ARM)
     timed(tl.compare_trends, flow, vae, ARM, genes, KEY, "A")
     timed(tl.perturb, flow, vae, KEY, genes[0])
+    timed(tl.screen, flow, vae, KEY, genes[0])
+    timed(tl.predict_expression, flow, vae, 1.5, condition=ARM)
+    timed(tl.feature_timing, flow, vae, KEY, "A", condition=ARM)
     timed(tl.cellrank_kernel, flow, condition=ARM)
     timed(metrics.velocity_consistency, z, velocity)
     for name in sorted(set(metrics.__all__) - {"velocity_consistency"}):
@@ -79,9 +86,38 @@ def questions(timed: Clock, adata, vae, flow) -> dict:
     return plots
 
 
+def extras(timed: Clock, adata, n_latent: int) -> dict:
+    """Time what needs barcodes, a stock model or a second modality, and return the plots' arguments."""
+    with timed.timing("train the flow with clones"):
+        flow = fit_flow(adata.copy(), "day", condition_key="condition", clone_key="clone")
+    timed(tl.score_fates, flow, KEY, condition=ARM, progress=False)
+    scvi.model.SCVI.setup_anndata(own := adata.copy())
+    (stock := scvi.model.SCVI(own, n_latent=n_latent)).train(1, limit_train_batches=10, enable_progress_bar=False)
+    timed(FlatSCVI.from_scvi_model, stock)
+    mdata = datasets.simulate(adata.n_obs // 4, 500, n_peaks=2000)
+    timed(pp.select_peaks, mdata["atac"], 1000)
+    timed(FlatSCVI.setup_mudata, mdata)
+    joint = fit_vae(mdata, {"n_latent": n_latent}, max_epochs=1)
+    return {"modality_shares": (mdata, timed(joint.get_modality_shares))}
+
+
+def commands(timed: Clock, adata, vae, flow, run: Path) -> None:
+    with timed.timing("save both"):
+        vae.save(run / "vae")
+        flow.save(run / "flow")
+    write_h5ad(results := ad.AnnData(adata.X, adata.obs, adata.var, obsm=dict(adata.obsm)), run / "results.h5ad")
+    write_h5ad(results[::10].copy(), run / "query.h5ad")
+    for name, options in {
+        "predict": ["--time", "1.5", "--condition", ARM, "--out", run / "predicted.h5ad"],
+        "map": [run / "query.h5ad", "--cluster-key", KEY, "--condition", ARM, "--out", run / "mapped"],
+        "report": ["--cluster-key", KEY, "--reference", ARM, "--out", run / "report.html"],
+    }.items():
+        timed[f"flatscvi {name}"] = measured(sys.executable, "-m", "flatscvi", name, run, *options)[0]
+
+
 def case(n_cells: int, n_times: int, n_latent: int, folder: Path) -> dict:
-    timed = Clock()
-    adata = timed(datasets.simulate, n_cells, 500, np.arange(n_times), arms={ARM: 0, "treated": 0.5})
+    timed, arms = Clock(), {ARM: 0, "treated": 0.5}
+    adata = timed(datasets.simulate, n_cells, 500, np.arange(n_times), arms=arms, barcoded=0.2)
     del adata.layers["counts"]
     timed(pp.select_genes, adata, 300)
     timed(FlatSCVI.setup_anndata, adata)
@@ -89,17 +125,12 @@ def case(n_cells: int, n_times: int, n_latent: int, folder: Path) -> dict:
     vae.train(max(1, 60_000 // n_cells), enable_progress_bar=False)
     adata.obsm["X_flatscvi"] = timed(vae.get_latent_representation)
     flow = timed(fit_flow, adata, "day", condition_key="condition", sample_key="sample")
-    for name, arguments in questions(timed, adata, vae, flow).items():
+    for name, arguments in (questions(timed, adata, vae, flow) | extras(timed, adata, n_latent)).items():
         with timed.timing(f"pl.{name}"):
             np.ravel(getattr(pl, name)(*arguments))[0].figure.savefig(folder / f"{name}_{n_cells}.png", dpi=80)
         plt.close("all")
     with tempfile.TemporaryDirectory() as run:
-        with timed.timing("save both"):
-            vae.save(Path(run, "vae"))
-            flow.save(Path(run, "flow"))
-        write_h5ad(ad.AnnData(adata.X, adata.obs, adata.var, obsm=dict(adata.obsm)), Path(run, "results.h5ad"))
-        command = ["predict", run, "--time", "1.5", "--condition", ARM, "--out", Path(run, "predicted.h5ad")]
-        timed["flatscvi predict"] = measured(sys.executable, "-m", "flatscvi", *command)[0]
+        commands(timed, adata, vae, flow, Path(run))
     return timed
 
 

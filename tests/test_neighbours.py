@@ -1,13 +1,18 @@
 import numpy as np
+import pytest
 from scipy.spatial.distance import cdist
 
 from flatscvi import _neighbours
 
 
-def test_the_tree_finds_each_points_nearest_others_even_where_points_coincide(monkeypatch):
-    monkeypatch.setattr(_neighbours, "TREE_POINTS", 0)
-    z = np.random.default_rng(0).normal(size=(200, 3))
+@pytest.mark.parametrize("limits", [{}, {"FEW_PAIRS": 0}, {"FEW_PAIRS": 0, "TREE_POINTS": 0}])
+@pytest.mark.parametrize("k", [1, 5])
+def test_every_search_finds_the_nearest_even_where_points_coincide(monkeypatch, limits, k):
+    for name, value in limits.items():
+        monkeypatch.setattr(_neighbours, name, value)
+    z, others = np.random.default_rng(0).normal(size=(2, 200, 3))
     z[:20] = 0
-    (distances, places), apart = _neighbours.nearest(z, 5), cdist(z, z) + np.diag(np.full(200, np.inf))
-    assert np.allclose(distances, np.sort(apart)[:, :5])
-    assert np.allclose(distances, np.take_along_axis(apart, places, axis=1))
+    for queries, apart in ((None, cdist(z, z) + np.diag(np.full(200, np.inf))), (others, cdist(others, z))):
+        distances, places = _neighbours.nearest(z, k, queries)
+        assert np.allclose(distances, np.sort(apart)[:, :k], atol=1e-6)
+        assert np.allclose(distances, np.take_along_axis(apart, places, axis=1), atol=1e-6)
