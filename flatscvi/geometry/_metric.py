@@ -47,13 +47,17 @@ class _CentredGram(torch.autograd.Function):
         return by_centred.addcmul_(by_mean, proportions), by_mean.mT @ jacobian, by_weights
 
 
+def _resolved(eigenvalues: Tensor) -> Tensor:
+    """Raise those that are lost in the rounding of the largest."""
+    limits = torch.finfo(eigenvalues.dtype)
+    return eigenvalues.clamp_min(limits.eps * eigenvalues[..., -1:].abs() + limits.tiny)
+
+
 def metric_statistics(metric: Tensor, mean_metric: Tensor, alpha: float) -> dict[str, Tensor]:
     """Return how far each metric (points × d × d) is from flat: Eq. 38, Eq. 39 and the condition number."""
-    tiny = torch.finfo(metric.dtype).tiny
-    eigenvalues = torch.linalg.eigvalsh(metric).clamp_min(tiny)
-    values, vectors = torch.linalg.eigh(mean_metric)
-    whiten = vectors / values.clamp_min(tiny).sqrt()
-    relative = torch.linalg.eigvalsh(whiten.T @ metric @ whiten).clamp_min(tiny)
+    values, vectors = torch.linalg.eigh(mean_metric.to(metric))
+    whiten = vectors / _resolved(values).sqrt()
+    eigenvalues, relative = _resolved(torch.linalg.eigvalsh(torch.stack([metric, whiten.T @ metric @ whiten]))).double()
     return {
         "vor": relative.log().square().sum(dim=-1),
         "magnification_factor": (eigenvalues.log().sum(dim=-1) / 2).exp(),

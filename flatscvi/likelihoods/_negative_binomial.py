@@ -61,7 +61,7 @@ class _NegativeBinomialLoss(torch.autograd.Function):
         theta, proportions = log_theta.exp(), logits.softmax(dim=-1)
         mean = proportions * batch.library_size
         mean_x, theta_x = _take(mean, at), _take(theta, theta_at)
-        one_plus_ratio = torch.addcmul(theta.new_ones(()), mean, theta.reciprocal())
+        one_plus_ratio = torch.addcmul(torch.ones_like(theta), mean, theta.reciprocal())
         by_log_mean = _put(mean, at, mean_x - x).div_(one_plus_ratio)
 
         # The digammas are summed through a dense matrix, because a GPU's scattered sums differ from run to run.

@@ -145,11 +145,14 @@ class Decoding:
         """Return the place in :attr:`batches` of the batch that each of some points is decoded in."""
         return self._context(n_cells, transform_batch, covariates_of)[BATCH][:, 0].cpu().numpy()
 
+    def _chunk_cells(self, values_per_gene: int) -> int:
+        return max(1, CHUNK_VALUES // (values_per_gene * self.summary_stats.n_vars))
+
     def _in_chunks(
         self, z: np.ndarray, covariates: Covariates, dtype: torch.dtype, values_per_gene: int = 1
     ) -> Iterator[tuple[slice, Any, Tensor, Covariates]]:
         module = self.module if self.module.library_size.dtype == dtype else deepcopy(self.module).to(dtype)
-        step = max(1, CHUNK_VALUES // (values_per_gene * self.summary_stats.n_vars))
+        step = self._chunk_cells(values_per_gene)
         for start in if_slow(range(0, len(z), step), "Decoding"):
             rows = slice(start, start + step)
             chunk = torch.tensor(z[rows], dtype=dtype, device=self.device)

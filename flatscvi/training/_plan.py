@@ -159,6 +159,9 @@ class Plan(TrainingPlan):
 
     def on_train_start(self) -> None:
         """Start the running average, and stop at once if the checkpoint is of a run that had stopped."""
+        # A fused optimiser takes its moments to be laid out as their weights are, which a checkpoint's need not be.
+        for weight, state in self.trainer.optimizers[0].state.items():
+            state |= {key: torch.empty_like(weight).copy_(old) for key, old in state.items() if np.ndim(old) == 2}
         self._average = WeightAverage(self.module, self.total_steps, self.progress.get("average"))
         self.progress["average"] = self._average.values
         self._training_terms: Any = self.terms if self._compile is None else torch.compile(self.terms, **self._compile)

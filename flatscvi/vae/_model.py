@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import wraps
+from math import ceil
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -408,9 +409,10 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
 
         def of(chunk: tuple) -> Result:
             _, module, own, context = chunk
-            return summarise(module.metrics(own, context).cpu().double())
+            return summarise(module.metrics(own, context).cpu())
 
-        return len(z), in_threads(of, self._in_chunks(z, covariates, dtype, self.module.n_latent), len(z))
+        n_chunks = ceil(len(z) / self._chunk_cells(self.module.n_latent))
+        return len(z), in_threads(of, self._in_chunks(z, covariates, dtype, self.module.n_latent), n_chunks)
 
     @torch.no_grad()
     def get_pullback_metric(
@@ -455,7 +457,7 @@ class FlatSCVI(RNASeqMixin, VAEMixin, ArchesMixin, CountModel, BaseMinifiedModeM
         - ``condition_number``: M's largest eigenvalue over its smallest; 1 if flat.
         """
         adata = self._validate_anndata(adata)
-        mean, alpha = self.module.mean_metric.cpu().double(), self.alpha
+        mean, alpha = self.module.mean_metric.cpu(), self.alpha
         parts = list(self._metrics(lambda m: geometry.metric_statistics(m.sum(dim=0), mean, alpha), adata, indices)[1])
         columns = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
         return pd.DataFrame(columns, index=adata.obs_names[positions(indices, adata.obs_names)])

@@ -18,7 +18,7 @@ from flatscvi.geometry import pullback_metric
 from flatscvi.likelihoods import LIKELIHOODS, LOG_FACTORIALS, Batch, Likelihood, SparseBatch
 from flatscvi.vae._decoder import Decoder
 from flatscvi.vae._product import SideBySide, product_of_experts
-from flatscvi.vae._sparse import is_sparse, through
+from flatscvi.vae._sparse import is_sparse, store_by_gene, through
 from flatscvi.vae._thinning import split, thinned
 
 BATCH, LABELS = REGISTRY_KEYS.BATCH_KEY, REGISTRY_KEYS.LABELS_KEY
@@ -91,6 +91,8 @@ class FlatVAE(VAE):
         # Not a list: scvi-tools' query mapping takes a bare number in a weight's name for its place in a layer.
         further = {f"modality_{m}": _like(self.z_encoder, size - sizes[0]) for m, size in enumerate(sizes) if m}
         self.further_encoders = nn.ModuleDict(further)
+        for encoder in (self.z_encoder, *further.values()):
+            store_by_gene(encoder.encoder)
         self.log_alpha = nn.Parameter(torch.zeros(()), requires_grad=flatness_weight > 0)
         self.log_scale = nn.Parameter(torch.zeros(d), requires_grad=flatness_weight > 0 and flatness == "relative")
 

@@ -17,6 +17,12 @@ def is_sparse(batch: SparseBatch, n_genes: int) -> bool:
     return len(batch.counts) < MAX_DENSITY * len(batch.library_size) * n_genes
 
 
+def store_by_gene(layers: FCLayers) -> None:
+    """Keep each gene's weights in the first layer together in memory, or every step would transpose them twice."""
+    weight = layers.fc_layers[0][0].weight
+    weight.data = weight.data.T.contiguous().T
+
+
 @torch.compiler.disable  # it cannot follow SciPy
 def through(layers: FCLayers, batch: SparseBatch, values: Tensor) -> Tensor:
     """Return ``layers(batch.dense(values))``, for layers that take no covariates."""

@@ -158,6 +158,11 @@ def run_script(folder, mode):
 @pytest.mark.parametrize(("death", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, death, status):
     assert run_script(tmp_path, int(death)) == status
+    if death == signal.SIGKILL:  # with the moments laid out as earlier releases saved them
+        checkpoint = torch.load(path := tmp_path / "FlatSCVI.ckpt", weights_only=False)
+        for state in checkpoint["optimizer_states"][0]["state"].values():
+            state |= {key: value.contiguous() for key, value in state.items()}
+        torch.save(checkpoint, path)
     adata, epochs = datasets.simulate(240, 40, (0, 1, 3)), []
     torch.manual_seed(0)
     (whole := new_vae(adata)).train(10, **QUIET)
