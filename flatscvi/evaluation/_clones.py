@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from flatscvi._counts import membership
 from flatscvi._neighbours import nearest
+from flatscvi._threads import in_threads
 from flatscvi.evaluation._summary import HoldoutSummary, beats
 from flatscvi.experiment import NO_CLONE, Course, Experiment
 from flatscvi.lineage import shares
@@ -105,9 +107,11 @@ def score_clones(
 
     found[WITHOUT] = ask(np.full_like(clones, NO_CLONE))
     found[WITH] = np.empty_like(truth)
-    for number in tqdm(np.unique(fold[rows]), "Hiding clones", disable=not progress, unit="fold"):
-        hidden = fold[rows] == number
-        found[WITH][hidden] = ask(np.where(fold == number, NO_CLONE, clones))[hidden]
+    numbers = np.unique(fold[rows])
+    with threadpool_limits(1, "blas"):
+        answers = in_threads(lambda number: ask(np.where(fold == number, NO_CLONE, clones)), numbers, len(numbers))
+        for number, answer in zip(tqdm(numbers, "Hiding clones", disable=not progress), answers, strict=True):
+            found[WITH][fold[rows] == number] = answer[fold[rows] == number]
     return _summarise(found, truth, pd.DataFrame({"time": experiment.cells.time[rows], "clone": clones[rows]}))
 
 
