@@ -14,5 +14,5 @@ def test_every_search_finds_the_nearest_even_where_points_coincide(monkeypatch, 
     z[:20] = 0
     for queries, apart in ((None, cdist(z, z) + np.diag(np.full(200, np.inf))), (others, cdist(others, z))):
         distances, places = _neighbours.nearest(z, k, queries)
-        assert np.allclose(distances, np.sort(apart)[:, :k], atol=1e-6)
-        assert np.allclose(distances, np.take_along_axis(apart, places, axis=1), atol=1e-6)
+        assert np.allclose(distances, np.sort(apart)[:, :k])
+        assert np.allclose(distances, np.take_along_axis(apart, places, axis=1))
