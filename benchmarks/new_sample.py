@@ -7,6 +7,10 @@ import pandas as pd
 from common import cached_vae, load, quiet, standard_folds
 from fitting import fit_flow
 from queries import damaged
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, normalize
 
 from flatscvi import tl
 
@@ -16,6 +20,11 @@ REMOVED = [
     ("lung", ["AT1", "B", "Pericytes", "Mast"]),
     ("lung", ["AT2", "T", "Smooth", "Baso"]),
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
+    # The score and its bar were chosen on those above, and not on these. Each has a split of its own.
+    ("lung", ["DC", "Ciliated", "Smooth", "B"]),
+    ("lung", ["MacI", "ILC", "Endothel", "AT2"]),
+    *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
+    *(("semrau", [name]) for name in ("Extraembryonic_Endoderm", "Neuroectoderm")),
 ]
 
 
@@ -46,16 +55,27 @@ def removals():
         adata = load(name)
         order = np.random.default_rng(number).permutation(adata.n_obs)
         n_query = min(4000, adata.n_obs // 3)
-        query, reference = adata[np.sort(order[:n_query])].copy(), adata[np.sort(order[n_query:][:8000])]
-        reference = reference[~reference.obs["cell_type"].isin(types)].copy()
+        query, whole = adata[np.sort(order[:n_query])].copy(), adata[np.sort(order[n_query:][:8000])]
+        reference = whole[~whole.obs["cell_type"].isin(types)].copy()
         vae = cached_vae(f"without_{number}", reference, time_key="time")
-        yield types, fit_flow(reference), vae, query
+        yield types, fit_flow(reference), vae, query, whole
+
+
+def classified(whole, query) -> np.ndarray:
+    """Return the query's types by a classifier that was shown them all. What it can't find is hardly a type apart."""
+    logged = FunctionTransformer(lambda counts: np.log1p(1000 * normalize(counts, "l1").toarray()))
+    classifier = make_pipeline(logged, PCA(30, random_state=0), LogisticRegression(max_iter=1000))
+    return classifier.fit(whole.X, whole.obs["cell_type"]).predict(query.X)
 
 
 def novelty() -> None:
-    for types, flow, vae, query in removals():
+    for types, flow, vae, query, whole in removals():
         kind = query.obs["cell_type"].astype(str).where(query.obs["cell_type"].isin(types), "the others")
-        print(tl.map_query(flow, vae, query)["novel"].groupby(kind).mean().round(3).to_dict(), flush=True)
+        table = tl.map_query(flow, vae, query).assign(classifier=np.isin(classified(whole, query), types))
+        shares = table.groupby(kind).agg(
+            cells=("novel", "size"), flagged=("novel", "mean"), classifier=("classifier", "mean")
+        )
+        print(shares.round(3).rename_axis(None).to_string(), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ def nearest(known: np.ndarray, k: int, queries: np.ndarray | None = None) -> tup
     """
     k = min(k, len(known) - (queries is None))
     is_small = len(known) * len(known if queries is None else queries) <= FEW_PAIRS
-    if is_small and queries is not None:
-        return KDTree(known, leafsize=32).query(queries, range(1, k + 1))
     if is_small or (queries is None and len(known) > TREE_POINTS and known.shape[1] <= TREE_DIMENSIONS):
         tree = KDTree(known, leafsize=32)
+        if queries is not None:
+            return tree.query(queries, range(1, k + 1))
         # In the tree's order, which stays in the cache.
         found = tree.query(known[tree.indices], range(1, k + 2), workers=1 if is_small else -1)
         distances, places = (part[np.argsort(tree.indices)] for part in found)

@@ -19,9 +19,14 @@ def _allies(counts: np.ndarray, means: np.ndarray, near: np.ndarray) -> tuple[np
     return residuals, np.take_along_axis(near, best, axis=1), np.take_along_axis(cosines, best, axis=1).mean(axis=1)
 
 
+def _of_most(scores: np.ndarray, allies: np.ndarray) -> np.ndarray:
+    """Return the score that most of each cell's allies reach."""
+    return np.quantile(scores[allies], 0.3, axis=1)
+
+
 def _backed(scores: np.ndarray, allies: np.ndarray) -> np.ndarray:
     """Ask that most allies miss too: a new type may lie among known cells, and be allied with some by chance."""
-    return (scores + 2 * np.quantile(scores[allies], 0.3, axis=1)) / 3
+    return (scores + 2 * _of_most(scores, allies)) / 3
 
 
 def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -39,5 +44,6 @@ def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:
         residuals, allies, cosines = _allies(counts, means * effect.astype(np.float32), near)
     # A type differs from its kin in a few markers, so a gene counts by the square of the allies' excess in it.
     excess = np.maximum(sum(residuals[column] for column in allies.T) / ALLIES, 0)
-    own = np.vecdot(residuals, excess * normalize(excess, "max"))
-    return _backed(np.sqrt(np.maximum(own, 0)), allies)
+    own = np.sqrt(np.maximum(np.vecdot(residuals, excess * normalize(excess, "max")), 0))
+    # A known cell with a stray count of a marker is allied with the new type, but shows far less of it than they do.
+    return _backed(own, allies) * (2 * own > _of_most(own, allies))

@@ -18,7 +18,6 @@ CHUNK_CELLS, CHUNK_ENTRIES = 3000, 20_000_000  # random cells of a sample, which
 IMPUTING_ROUNDS, AVERAGED_ROUNDS = 6, 5  # each draw adds noise, which the mean takes out
 UNSEEN_COUNTS = 20  # expected of a gene that a sample never shows, from which it is taken to be missing
 USUAL_SHARE = 0.97  # of the reference's own cells, whose misfit is under the bar
-MAX_ALLOWANCE = 1.6  # by which the bar rises for a sample whose better cells fit worse than the reference's
 
 
 class Reader:
@@ -81,15 +80,19 @@ class Reader:
                 z[rows], excess[rows] = points, self._excess(scores)
         if np.isnan(z).all():
             raise ValueError("No cell of the query has any counts in the model's genes.")
-        return z, excess > 1
+        return z, excess > 0
 
     def _excess(self, scores: np.ndarray) -> np.ndarray:
-        """Return some cells' misfit over the bar. That rises if even their better cells fit worse than is usual."""
+        """Return some cells' misfit over the bar.
+
+        A decoder fits all new cells worse than those it was trained on, so the bar moves up with their median. It
+        follows only until that has doubled, or a sample that is mostly of a new type would pass.
+        """
         if not self._join.has_counts:
             return 0 * scores
         usual = self._usual(2 ** round(np.log2(max(len(scores), NEIGHBOURS))))
-        allowance = np.clip(np.quantile(scores, 0.25) / max(np.quantile(usual, 0.25), 1e-6), 1, MAX_ALLOWANCE)
-        return scores / (allowance * np.quantile(usual, USUAL_SHARE))
+        median, bar = np.quantile(usual, [0.5, USUAL_SHARE])
+        return scores - bar - np.clip(np.median(scores) - median, 0, median)
 
     def _read(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """Yield random chunks of one sample: the cells that have counts, their latent points, and their misfit."""

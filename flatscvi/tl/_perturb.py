@@ -13,7 +13,7 @@ from flatscvi._counts import normalised, row_sums
 from flatscvi._progress import if_slow
 from flatscvi.experiment import Course, Decoder
 from flatscvi.expression import Features, read_features
-from flatscvi.lineage import Flow, shares
+from flatscvi.lineage import Flow, Lineage, shares
 from flatscvi.tl._models import cells_until, joined, selected
 from flatscvi.tl._outcomes import Fates, without_unused
 
@@ -37,8 +37,13 @@ class _Bench:
             raise ValueError(f"Some of these cells are later than the end time, {end:g}, so they have no fate.")
         places = set(zip(experiment.cells.condition[self.rows], times[self.rows], strict=True))
         own = (course.condition for place in places for course in experiment.courses_of(*place))
-        lineages = [flow.get_lineage(arm, **chain) for arm in (set(own) if condition is None else [condition])]
-        self._outcomes = {lineage.course.condition: (lineage, found.outcomes(lineage)) for lineage in lineages}
+        self._arms, self._chain = set(own) if condition is None else [condition], chain
+
+    @cached_property
+    def _outcomes(self) -> dict[Any, tuple[Lineage, Any]]:
+        """Each arm's chain and its outcomes. They are slow, and so wait until the genes' names have been read."""
+        lineages = [self.flow.get_lineage(arm, **self._chain) for arm in self._arms]
+        return {lineage.course.condition: (lineage, self.found.outcomes(lineage)) for lineage in lineages}
 
     def read(self, genes: Any) -> Features:
         """Read genes or sets, which the encoder must see."""
@@ -67,10 +72,10 @@ class _Bench:
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
         """Return the fates that the cells ``rows`` would have with these counts."""
-        z = self.join.encode(counts, rows)
+        z, outcomes = self.join.encode(counts, rows), self._outcomes
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
-            (lineage, totals), k = self._outcomes[course.condition], course.knot(time)
+            (lineage, totals), k = outcomes[course.condition], course.knot(time)
             return shares(lineage.near(z[places], rows[places], k) @ totals[k])
 
         return self.flow.experiment.evaluate_cells(read, rows, z=np.arange(len(rows)), condition=self._condition)

@@ -46,13 +46,24 @@ def test_order_of_genes_extra_genes_and_storage_change_nothing(models, tmp_path)
     assert tl.map_query(flow, vae, ad.read_h5ad(tmp_path / "query.h5ad", backed="r")).equals(expected)
 
 
-def test_a_type_that_the_reference_lacks_is_flagged_and_moves_no_time(models):
-    flow, vae, query = models
+def with_new_type(query, n_new):
     query = query[query.obs["truth"] == 3].copy()
-    counts, is_new = query.X.toarray(), np.arange(query.n_obs) < 80
-    counts[is_new, :12] += np.random.default_rng(0).poisson(25, (80, 12))
+    counts, is_new = query.X.toarray(), np.arange(query.n_obs) < n_new
+    counts[is_new, :12] += np.random.default_rng(0).poisson(25, (n_new, 12))
     counts[-1] = 0
     query.X = sparse.csr_matrix(counts)
+    return query, is_new
+
+
+def test_a_sample_that_is_all_of_a_new_type_does_not_pass_for_a_batch(models):
+    flow, vae, query = models
+    query, is_new = with_new_type(query, 200)
+    assert tl.map_query(flow, vae, query[is_new].copy())["novel"].mean() >= 0.8
+
+
+def test_a_type_that_the_reference_lacks_is_flagged_and_moves_no_time(models):
+    flow, vae, query = models
+    query, is_new = with_new_type(query, 80)
     table = tl.map_query(flow, vae, query)
     assert table["novel"][is_new].mean() >= 0.8 and table["novel"][~is_new].mean() <= 0.1
     assert abs(table["sample_time"].iloc[0] - 3) < 0.5 and table["novel"].iloc[-1] and np.isnan(table["time"].iloc[-1])

@@ -171,7 +171,7 @@ def test_the_velocity_kernel_is_the_one_that_scanpy_and_cellrank_would_make(trai
     cellrank = pytest.importorskip("cellrank")
     kernel = tl.cellrank_kernel(fit_flow(trained[0][::6].copy(), "day", max_epochs=1))
     plain = kernel.adata.copy()
-    sc.pp.neighbors(plain, 30, use_rep="X_flatscvi", transformer="sklearn", method="gauss")
+    sc.pp.neighbors(plain, 30, use="obsm.X_flatscvi", transformer="sklearn", method="gauss")
     for name in ("distances", "connectivities"):
         assert abs(kernel.adata.obsp[name] - plain.obsp[name]).max() < 1e-5
     expected = cellrank.kernels.VelocityKernel(plain, attr="obsm", xkey="X_flatscvi", vkey="velocity_flatscvi")
