@@ -20,7 +20,7 @@ REMOVED = [
     ("lung", ["AT1", "B", "Pericytes", "Mast"]),
     ("lung", ["AT2", "T", "Smooth", "Baso"]),
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
-    # The score and its bar were chosen on those above, and not on these. Each has a split of its own.
+    # Each has a split of its own. The score and its bar were chosen on the splits above, and not on these.
     ("lung", ["DC", "Ciliated", "Smooth", "B"]),
     ("lung", ["MacI", "ILC", "Endothel", "AT2"]),
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
