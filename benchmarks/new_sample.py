@@ -2,9 +2,10 @@
 
 import sys
 
+import anndata as ad
 import numpy as np
 import pandas as pd
-from common import cached_vae, load, quiet, standard_folds
+from common import FILES, N_GENES, cached_vae, data_path, load, quiet, standard_folds
 from fitting import fit_flow
 from queries import damaged
 from sklearn.decomposition import PCA
@@ -12,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, normalize
 
-from flatscvi import tl
+from flatscvi import pp, tl
 
 # Each reference lacks a few unrelated types at once. Their nearest kin stay in it.
 REMOVED = [
@@ -26,6 +27,7 @@ REMOVED = [
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
     *(("semrau", [name]) for name in ("Extraembryonic_Endoderm", "Neuroectoderm")),
 ]
+HARDEST = [("celegans", ["AWA"])] * 6  # with the genes chosen on the reference alone, as the command chooses them
 
 
 def folds():
@@ -47,16 +49,17 @@ def times() -> None:
             found, low, high = table[["sample_time", "sample_low", "sample_high"]].dropna().iloc[0]
             scores = {"error": (found - time) / (after - before), "width": (high - low) / (after - before)}
             rows[kind, name, time] = scores | {"inside": low <= time <= high, "flagged": table["novel"].mean()}
-    print(pd.DataFrame(rows).T.sort_index().astype(float).round(2).to_string(), flush=True)
+    print(pd.DataFrame(rows).T.sort_index().astype(float).round(3).to_string(), flush=True)
 
 
 def removals():
-    for number, (name, types) in enumerate(REMOVED):
-        adata = load(name)
+    for number, (name, types) in enumerate(REMOVED + HARDEST):
+        adata = load(name) if number < len(REMOVED) else ad.read_h5ad(data_path(FILES[name]))
         order = np.random.default_rng(number).permutation(adata.n_obs)
         n_query = min(4000, adata.n_obs // 3)
         query, whole = adata[np.sort(order[:n_query])].copy(), adata[np.sort(order[n_query:][:8000])]
         reference = whole[~whole.obs["cell_type"].isin(types)].copy()
+        reference = reference if number < len(REMOVED) else pp.select_genes(reference, N_GENES)
         vae = cached_vae(f"without_{number}", reference, time_key="time")
         yield types, fit_flow(reference), vae, query, whole
 

@@ -5,7 +5,7 @@ from sklearn.preprocessing import normalize
 
 from flatscvi._neighbours import nearest
 
-NEIGHBOURS, ALLIES = 40, 8
+NEIGHBOURS, ALLIES = 80, 12
 FITTING_ROUNDS = 2
 MAX_EFFECT = 1.0  # of a batch on a gene's log. A new type's markers are far beyond, so it can't pass for a batch.
 
@@ -26,7 +26,7 @@ def _of_most(scores: np.ndarray, allies: np.ndarray) -> np.ndarray:
 
 def _backed(scores: np.ndarray, allies: np.ndarray) -> np.ndarray:
     """Ask that most allies miss too: a new type may lie among known cells, and be allied with some by chance."""
-    return (scores + 2 * _of_most(scores, allies)) / 3
+    return (scores + _of_most(scores, allies)) / 2
 
 
 def misfit(z: np.ndarray, counts: np.ndarray, means: np.ndarray) -> np.ndarray:

@@ -12,12 +12,12 @@ from flatscvi._checks import some
 from flatscvi._progress import if_slow
 from flatscvi.experiment import Join
 from flatscvi.query._genes import Source
-from flatscvi.query._misfit import NEIGHBOURS, misfit
+from flatscvi.query._misfit import ALLIES, misfit
 
 CHUNK_CELLS, CHUNK_ENTRIES = 3000, 20_000_000  # random cells of a sample, which are judged together
 IMPUTING_ROUNDS, AVERAGED_ROUNDS = 6, 5  # each draw adds noise, which the mean takes out
 UNSEEN_COUNTS = 20  # expected of a gene that a sample never shows, from which it is taken to be missing
-USUAL_SHARE = 0.97  # of the reference's own cells, whose misfit is under the bar
+USUAL_SHARE = 0.98  # of the reference's own cells, whose misfit is under the bar
 
 
 class Reader:
@@ -90,7 +90,7 @@ class Reader:
         """
         if not self._join.has_counts:
             return 0 * scores
-        usual = self._usual(2 ** round(np.log2(max(len(scores), NEIGHBOURS))))
+        usual = self._usual(2 ** round(np.log2(max(len(scores), 2 * ALLIES))))
         median, bar = np.quantile(usual, [0.5, USUAL_SHARE])
         return scores - bar - np.clip(np.median(scores) - median, 0, median)
 
