@@ -15,13 +15,12 @@ from sklearn.preprocessing import FunctionTransformer, normalize
 
 from flatscvi import pp, tl
 
-# Each reference lacks a few unrelated types at once. Their nearest kin stay in it.
+# Each reference lacks a few unrelated types at once. Their nearest kin stay in it. Each has its own split.
 REMOVED = [
     ("lung", ["Endothel", "Neut", "Ciliated", "NK"]),
     ("lung", ["AT1", "B", "Pericytes", "Mast"]),
     ("lung", ["AT2", "T", "Smooth", "Baso"]),
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),
-    # Each has a split of its own. The score and its bar were chosen on the splits above, and not on these.
     ("lung", ["DC", "Ciliated", "Smooth", "B"]),
     ("lung", ["MacI", "ILC", "Endothel", "AT2"]),
     *(("celegans", [name]) for name in ("AWB", "AWA", "ASG", "AWC", "ADL")),

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 from scipy.spatial.distance import cdist
 from sklearn.covariance import ledoit_wolf
+from sklearn.preprocessing import normalize
 
 from flatscvi._neighbours import nearest
 from flatscvi._settings import Settings
@@ -18,9 +19,17 @@ N_TIMES, TIME_CELLS = 48, 600  # of the populations that are compared
 OBSERVED_CELLS = 30_000  # that join them in giving fates, so that rare types are there
 VOTERS = 20
 SAMPLE_CELLS, N_DRAWS = 1000, 100
+N_PARTINGS = 4
 FAR = 1.5  # times the distance to neighbours that 99% of the reference's cells are within
 USUAL_ERROR = 0.15  # of a sample's place, as a share of the span around it, until the time points show otherwise
 USUAL_WEIGHT = 2  # time points that this counts for
+
+
+def _with_shares(islands: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return times × predicted cells: weights that give their islands the shares that they have among ``wanted``."""
+    shares = np.bincount(wanted, minlength=islands.max() + 1)
+    weights = [shares[own] / np.bincount(own)[own] for own in islands.reshape(-1, TIME_CELLS)]
+    return normalize(np.array(weights) + 1e-9, "l1")
 
 
 class Clock:
@@ -81,20 +90,22 @@ class Clock:
         """Each time's whitened cells, and the distances among them."""
         return [(own, cdist(own, own).astype("f4")) for own in np.split(self._z @ self._whitening, len(self.times))]
 
+    @cached_property
+    def _partings(self) -> list[np.ndarray]:
+        """The predicted cells' islands, several times over: chance decides if two types that nearly touch are one."""
+        x = self._experiment.standardised(self._z)
+        return [large_islands(x, Settings(), VOTERS // 2, self._rng) for _ in range(N_PARTINGS)]
+
     def _energies(self, z: np.ndarray) -> np.ndarray:
         """Return points × times, whose mean is the energy distance to each population, less a constant.
 
         Each population's islands are given the shares that they have among the points. A sample that was sorted, or
         that lacks a type, is then judged by the states of its cells and not by what it lacks.
         """
-        x = self._experiment.standardised(np.concatenate([self._z, z]))
-        theirs, own = np.split(large_islands(x, Settings(), VOTERS // 2, self._rng), [len(self._z)])
-        shares, columns, z = np.bincount(own, minlength=theirs.max() + 1), [], z @ self._whitening
-        for (cells, within), island in zip(self._populations, theirs.reshape(-1, TIME_CELLS), strict=True):
-            weights = shares[island] / np.bincount(island)[island] + 1e-9
-            weights /= weights.sum()
-            columns.append(2 * cdist(z, cells) @ weights - weights @ within @ weights)
-        return np.column_stack(columns)
+        like, z = nearest(self._z, 1, z)[1][:, 0], z @ self._whitening
+        weights = np.mean([_with_shares(island, island[like]) for island in self._partings], axis=0)
+        pairs = zip(self._populations, weights, strict=True)
+        return np.column_stack([2 * cdist(z, cells) @ own - own @ within @ own for (cells, within), own in pairs])
 
     def _best(self, energies: np.ndarray) -> np.ndarray:
         """Return the time of each row's least energy, by a parabola through the three nearest of the grid."""
