@@ -74,25 +74,25 @@ class Reader:
 
     def read(self, samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Return all the samples' latent points, which are NaN without counts, and which cells fit badly."""
-        z, excess = np.full((self._n_cells, self._join.model.n_latent), np.nan), np.full(self._n_cells, np.inf)
+        z, fits_badly = np.full((self._n_cells, self._join.model.n_latent), np.nan), np.ones(self._n_cells, bool)
         for cells in if_slow(samples, "Encoding samples"):
             for rows, points, scores in self._read(cells):
-                z[rows], excess[rows] = points, self._excess(scores)
+                z[rows], fits_badly[rows] = points, self._over_bar(scores)
         if np.isnan(z).all():
             raise ValueError("No cell of the query has any counts in the model's genes.")
-        return z, excess > 0
+        return z, fits_badly
 
-    def _excess(self, scores: np.ndarray) -> np.ndarray:
-        """Return some cells' misfit over the bar.
+    def _over_bar(self, scores: np.ndarray) -> np.ndarray:
+        """Return which cells' misfit is over the bar.
 
         A decoder fits all new cells worse than those it was trained on, so the bar moves up with their median. It
         follows only until that has doubled, or a sample that is mostly of a new type would pass.
         """
         if not self._join.has_counts:
-            return 0 * scores
+            return np.zeros(len(scores), bool)
         usual = self._usual(2 ** round(np.log2(max(len(scores), 2 * ALLIES))))
         median, bar = np.quantile(usual, [0.5, USUAL_SHARE])
-        return scores - bar - np.clip(np.median(scores) - median, 0, median)
+        return scores - bar > np.clip(np.median(scores) - median, 0, median)
 
     def _read(self, cells: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """Yield random chunks of one sample: the cells that have counts, their latent points, and their misfit."""

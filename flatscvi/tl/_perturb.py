@@ -72,7 +72,7 @@ class _Bench:
 
     def chances(self, counts: Any, rows: np.ndarray) -> np.ndarray:
         """Return the fates that the cells ``rows`` would have with these counts."""
-        z, outcomes = self.join.encode(counts, rows), self._outcomes
+        z, outcomes = self.join.encode(counts, rows), self._outcomes  # solved here, and not by each thread below
 
         def read(places: np.ndarray, course: Course, time: float) -> np.ndarray:
             (lineage, totals), k = outcomes[course.condition], course.knot(time)
